@@ -1,4 +1,4 @@
-"""Rewrites the generated parts of docs/config.md and docs/hooks.md: `python docs/generate.py`."""
+"""Rewrites the generated parts of the reference pages: `python docs/generate.py`."""
 
 import ast
 import enum
@@ -21,6 +21,7 @@ from unittest import mock
 import attrs
 
 import hookloop
+import hookloop.kit
 from hookloop import hookspecs
 from hookloop._config import schema
 from hookloop._config.descriptions import attribute_docs
@@ -196,8 +197,13 @@ def api() -> Iterator[str]:
     yield from ("### `hookloop.ConfigError`", str(inspect.getdoc(hookloop.ConfigError)))
 
 
-PAGES = ("config.md", "hooks.md")
-_PARTS = {part.__name__: part for part in (sections, schedules, plugins, overview, hooks, api)}
+def kit() -> Iterator[str]:
+    for name in hookloop.kit.__all__:
+        yield from function_entry(getattr(hookloop.kit, name))
+
+
+PAGES = ("config.md", "hooks.md", "kit.md")
+_PARTS = {part.__name__: part for part in (sections, schedules, plugins, overview, hooks, api, kit)}
 
 
 def regenerated(page: str) -> str:

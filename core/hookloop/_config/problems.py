@@ -106,7 +106,7 @@ def closest_file(path: Path, *suffixes: str) -> Path | None:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or else all of them."""
+    """A sentence for an error message: "Did you mean 'keep'?", or else all the known words."""
     names = list(known)
     if match := closest(word, names):
         return f"Did you mean '{match}'?"

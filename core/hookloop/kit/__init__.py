@@ -1,0 +1,46 @@
+"""What many plugins need: nested batches, sharded tensors, files, text and run folders.
+
+docs/kit.md is the reference. Only `count_samples` imports torch, so a command can use the rest
+and still start at once.
+"""
+
+from typing import TYPE_CHECKING
+
+from hookloop._config.problems import suggest
+from hookloop.kit._atomic import atomic_replace
+from hookloop.kit._lock import lock_run_folder
+from hookloop.kit._nested import children, leaves, map_leaves, with_children
+from hookloop.kit._reader import read_config, read_metrics
+from hookloop.kit._shards import is_sharded, local_shard
+from hookloop.kit._terminal import printable
+
+if TYPE_CHECKING:
+    from hookloop.kit._counting import count_samples
+
+__all__ = [
+    "atomic_replace",
+    "children",
+    "count_samples",
+    "is_sharded",
+    "leaves",
+    "local_shard",
+    "lock_run_folder",
+    "map_leaves",
+    "printable",
+    "read_config",
+    "read_metrics",
+    "suggest",
+    "with_children",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name != "count_samples":
+            raise AttributeError(f"module 'hookloop.kit' has no attribute '{name}'")
+        from hookloop.kit._counting import count_samples
+
+        return count_samples
+
+    def __dir__() -> list[str]:
+        return __all__
