@@ -2,16 +2,15 @@
 
 import functools
 import re
-import reprlib
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import attrs
 import yaml
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from hookloop import ConfigError
 from hookloop._config.layers import load_tree
@@ -23,7 +22,9 @@ from hookloop._plugins.locate import locate
 from hookloop._plugins.markers import does_work
 from hookloop._plugins.plugin import Plugin
 from hookloop._recipe import load_recipe
+from hookloop.testing._comparison import differences
 from hookloop.testing._leftovers import held, left_since
+from hookloop.testing._loss_forms import check_loss_forms
 from hookloop.testing._processes import on_ranks
 from hookloop.testing._trial import InjectedError, Probe, TouchyTask, Trial
 
@@ -43,22 +44,24 @@ def check_plugin(
     `use` is the class, or what a config would call it. The runs have 12 steps, on the CPU, with a
     validation every 2 and an epoch of 3, so choose `options` that make it act within those.
     `overrides` change the runs, as on the command line. With more `ranks` than one, resuming and
-    observing are tried on that many as well. `varies` has patterns for what may differ after a
-    resume, such as times, spelt as in the error. Figures under `perf/` always may.
+    observing are tried on that many as well, with unequal numbers of batches. `varies` has patterns
+    for what may differ after a resume, such as times, spelt as in the error. Metrics under `perf/`
+    always may.
     """
     overrides, varies = ([x] if isinstance(x, str) else list(x) for x in (overrides, varies))
     with tempfile.TemporaryDirectory(prefix="hookloop-") as scratch:
         try:
             name, declared = _declare(use, options or {})
-            trial = Trial(name, _config(1, declared), overrides, Path(scratch, "one"))
+            trial = Trial(name, _config(declared), overrides, Path(scratch, "one"))
             _check_options(trial)
         except ConfigError as error:
             raise AssertionError(f"it does not load:\n{error}") from error
         straight = _check_runs(trial, varies)
         _check_failures(trial, straight)
+        if _has_our_task(trial):
+            check_loss_forms(trial, straight)
         if ranks != 1:
-            trial = Trial(name, _config(ranks, declared), overrides, Path(scratch, "several"))
-            on_ranks(ranks, functools.partial(_check_on_a_rank, trial, varies))
+            _check_ranks(trial, straight, ranks, varies)
 
 
 def _declare(use: type | str, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -71,11 +74,12 @@ def _declare(use: type | str, options: Mapping[str, Any]) -> tuple[str, dict[str
     return name, {"plugins": {name: section}}
 
 
-def _config(ranks: int, declared: Mapping[str, Any]) -> dict[str, Any]:
-    batches = {"batch_size": 8 * ranks, "micro_batch_size": 4}
+def _config(declared: Mapping[str, Any]) -> dict[str, Any]:
+    batches = {"batch_size": 8, "micro_batch_size": 4}
     return {
-        "task": {"use": TouchyTask, "samples": 20 * ranks, "test_samples": 3, "dropout": 0.1},
-        "train": {"steps": 12, "device": "cpu", "log_every": 1, **batches},
+        "task": {"use": TouchyTask, "samples": 20, "test_samples": 3, "dropout": 0.1},
+        # A hang among ranks ends with the watchdog's stacks, before `on_ranks` kills them.
+        "train": {"steps": 12, "device": "cpu", "log_every": 1, "timeout": 60, **batches},
         "eval": {"every": 2},
         "optimizer": {"lr": 0.01},
         **declared,
@@ -110,6 +114,33 @@ def _check_options(trial: Trial) -> None:
     load_recipe(trial.config | declared, trial.overrides)
 
 
+def _has_our_task(trial: Trial) -> bool:
+    return any(isinstance(each.instance, TouchyTask) for each in trial.recipe.registry.plugins)
+
+
+def _check_ranks(trial: Trial, straight: Probe, ranks: int, varies: Collection[str]) -> None:
+    # One sample over an equal share gives rank 0 one batch more than the others, of that sample
+    # alone. Batch norm would refuse it, so a user's model that has some gets equal shares.
+    has_batch_norm = any(isinstance(each, _BatchNorm) for each in straight.run.model.modules())
+    unequal = _has_our_task(trial) or not has_batch_norm
+    batch_size = 8 * ranks + (1 if unequal else 0)
+    config = trial.config | {"train": trial.config["train"] | {"batch_size": batch_size}}
+    if trial.name != "task":  # only rank 0 has a batch in an epoch's last step, and in the test
+        sizes = {"samples": 2 * batch_size + 1, "val_samples": 4 * ranks + 1, "test_samples": 1}
+        config["task"] = config["task"] | sizes
+    trial = Trial(trial.name, config, trial.overrides, trial.folder.with_name("several"))
+    try:
+        on_ranks(ranks, functools.partial(_check_on_a_rank, trial, varies))
+    except AssertionError as error:
+        if not unequal:
+            raise
+        raise AssertionError(
+            f"{error}\nIt passes on one rank, and fails on {ranks}. These have unequal numbers of "
+            "batches, and a rank may have none in a step or an evaluation. Communicate only in "
+            "hooks that fire once a step or once an evaluation, and allow for no batch."
+        ) from None
+
+
 def _check_on_a_rank(trial: Trial, varies: Collection[str]) -> None:
     _check_runs(trial, varies)  # whose result would not pickle
 
@@ -134,12 +165,12 @@ def _check_runs(trial: Trial, varies: Collection[str]) -> Probe:
             resumed = trial.launch("resumed", Probe(pause_at=pauses))
         if resumed.run.finished:
             break
-    expected, ignored = trial.result(straight), [*varies, "row.*.perf/*"]
-    if found := _difference(expected, trial.result(resumed), "straight", "resumed", ignored):
+    expected = trial.result(straight)
+    if found := _difference(expected, trial.result(resumed), "straight", "resumed", varies):
         hint = "If that is a time, or counts launches, add it to `varies`."
         if straight.run.world_size == 1:  # the other ranks may have found no difference
             control = trial.result(trial.launch("control", Probe()))
-            if unsteady := _difference(expected, control, "in one", "in the other", ignored):
+            if unsteady := _difference(expected, control, "in one", "in the other", varies):
                 raise AssertionError(
                     f"two runs of one config differ: {unsteady}. Keep nothing in a class or a "
                     f"module, and seed any generator of its own from run.config.run.seed. {hint}"
@@ -194,10 +225,7 @@ def _difference(
     in_other: str,
     ignored: Collection[str] = (),
 ) -> str | None:
-    """The first, in words."""
-    for place in {**one, **other}:
-        values = [side.get(place, "absent") for side in (one, other)]
-        if values[0] != values[1] and not any(fnmatchcase(place, each) for each in ignored):
-            first, second = (reprlib.repr(value).strip("'") for value in values)
-            return f"{place} is {first} {in_one}, and {second} {in_other}"
+    """The first difference between two snapshots, in words."""
+    for path, (first, second) in differences(one, other, ignored).items():
+        return f"{path} is {first!s:.60} {in_one}, and {second!s:.60} {in_other}"
     return None

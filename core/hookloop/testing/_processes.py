@@ -26,6 +26,8 @@ GRACE_SECONDS = 10.0
 
 @attrs.frozen
 class Outcome:
+    """Owns the record of how one process ended: its exit code, and its result or its error."""
+
     code: int | None
     """The exit code, or None for a process that had to be killed."""
     value: Any = None

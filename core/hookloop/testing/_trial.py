@@ -3,36 +3,63 @@
 import copy
 import functools
 import json
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import attrs
 from torch import Tensor, nn
 
-from hookloop import Run, hookimpl, train
-from hookloop._ranks.shards import local
+from hookloop import Mean, Run, hookimpl, train
 from hookloop._recipe import Recipe, load_recipe
+from hookloop.testing._comparison import snapshot
 from hookloop.testing._task import TinyTask
 
 _Wrapper = Generator[None, Any, Any]
+
+EXTRA_ENTRY = "extra"
+"""The name of the entry beside "loss", where the loss is a mapping."""
 
 
 class InjectedError(Exception):
     """The failure that `check_plugin` causes."""
 
 
+class _LenientBatchNorm(nn.BatchNorm1d):
+    """Owns running statistics as its base does, and also takes a batch of one sample."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return (
+            super().forward(input.repeat(2, 1))[:1] if len(input) == 1 else super().forward(input)
+        )
+
+
+@attrs.define
 class TouchyTask(TinyTask):
-    """With batch norm, a stray forward pass shows in the weights."""
+    """Owns the model, data and loss that a plugin is tried on.
+
+    The model has batch norm, so that a stray forward pass shows in the weights.
+    """
+
+    loss_form: Literal["tensor", "Mean", "mapping"] = "tensor"
+    """What `compute_loss` returns. All three forms train alike."""
 
     @hookimpl
     def build_model(self) -> nn.Module:
-        return nn.Sequential(nn.BatchNorm1d(4), super().build_model())
+        return nn.Sequential(_LenientBatchNorm(4), super().build_model())
+
+    @hookimpl
+    def compute_loss(self, model: nn.Module, batch: list[Tensor]) -> Any:
+        loss = super().compute_loss(model, batch)
+        if self.loss_form == "tensor":
+            return loss
+        mean = Mean(loss, len(batch[0]))
+        return mean if self.loss_form == "Mean" else {"loss": mean, EXTRA_ENTRY: 0.0}
 
 
 @attrs.define(eq=False)
 class Probe:
-    """Pauses or fails the launch where it is told to, and notes what the checks compare."""
+    """Owns what the checks compare of one launch, and pauses or fails it where it is told to."""
 
     observer: ClassVar[bool] = True
 
@@ -94,13 +121,27 @@ class Probe:
             self.weights_at_error = _weights(run)
 
 
+@attrs.define(eq=False)
+class LossReader:
+    """Owns each result of `compute_loss` as core got it, after the plugins' wrappers."""
+
+    observer: ClassVar[bool] = True
+
+    results: list[Any] = attrs.field(factory=list)
+
+    @hookimpl(wrapper=True, tryfirst=True)
+    def compute_loss(self) -> _Wrapper:
+        self.results.append((yield))
+        return self.results[-1]
+
+
 def _weights(run: Run) -> dict[str, Any]:
-    return dict(flatten(run.model.state_dict(), "model"))
+    return snapshot({"model": run.model.state_dict()})
 
 
 @attrs.define(eq=False)
 class Memory:
-    """Stores checkpoints, where no plugin of the run does."""
+    """Owns the newest checkpoint of each run, where no plugin of the run stores one."""
 
     observer: ClassVar[bool] = True
 
@@ -117,6 +158,8 @@ class Memory:
 
 @attrs.define(eq=False)
 class Trial:
+    """Owns the config that a plugin is tried with, and the folder that holds its runs."""
+
     name: str
     """The plugin's, in `config`."""
     config: dict[str, Any]
@@ -129,33 +172,31 @@ class Trial:
         """Its instances are looked at, and never run."""
         return load_recipe(self.config, self.overrides)
 
-    def launch(self, run: str, probe: Probe) -> Probe:
+    def launch(self, run: str, probe: Probe, *others: object) -> Probe:
         """One launch of the run of that name, with new instances of the task and the plugins."""
         stored = self.recipe.registry.replaces("save_checkpoint")
         folder = f"run.dir={json.dumps(str(self.folder / run), ensure_ascii=False)}"
-        plugins = [probe] if stored else [probe, self._memory]
+        plugins = [probe, *others] if stored else [probe, *others, self._memory]
         train(self.config, overrides=[*self.overrides, folder], plugins=plugins)
         return probe
 
-    def result(self, probe: Probe) -> dict[str, Any]:
-        """All that a finished run is compared by, with the most telling first."""
-        state, found = probe.state, dict[str, Any]()
-        found |= flatten(state["rank"]["plugins"], "state")
-        found |= {"run.step": state["step"], "run.lr_scale": state["loop"]["lr_scale"]}
-        found |= flatten(state["model"], "model")
-        if probe.run.rank == 0:
-            for line in (probe.run.dir / "metrics.jsonl").read_text(encoding="utf-8").splitlines():
-                row = json.loads(line)
-                found |= flatten(row, f"row.{row['step']}")
-        return found
+    def result(self, probe: Probe) -> dict[str, object]:
+        """A snapshot of all that a finished run is compared by, with the most telling first."""
+        state = probe.state
+        return snapshot(
+            {
+                "state": state["rank"]["plugins"],
+                "run": {"step": state["step"], "lr_scale": state["loop"]["lr_scale"]},
+                "model": state["model"],
+                "row": rows(probe.run) if probe.run.rank == 0 else {},
+            }
+        )
 
 
-def flatten(value: object, place: str) -> Iterator[tuple[str, object]]:
-    """Each plain value under its dotted path, in a form that `==` compares exactly."""
-    if isinstance(value, Mapping | list):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from flatten(item, f"{place}.{key}")
-    elif isinstance(value, Tensor):
-        yield place, repr(local(value).tolist())  # as text, in which a NaN equals itself
-    else:
-        yield place, value
+def rows(run: Run) -> dict[int, dict[str, Any]]:
+    """The metrics that a run has written, by step."""
+    found: dict[int, dict[str, Any]] = {}
+    for line in (run.dir / "metrics.jsonl").read_text(encoding="utf-8").splitlines():
+        row = json.loads(line)
+        found.setdefault(row["step"], {}).update(row)
+    return found

@@ -1,25 +1,20 @@
-"""Runs a job in a temporary folder, with stops, and takes the fingerprint of each step's state."""
+"""Runs a job in a temporary folder, with stops, and takes a snapshot of each step's state."""
 
-import hashlib
 import json
 import multiprocessing
 import os
 import sys
 import tempfile
 import traceback
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import attrs
-from torch import Tensor
 
 import hookloop
 from hookloop import ConfigError, Run, hookimpl
-from hookloop_checkpoint._tensors import stream
-
-Place = tuple[str, ...]
-"""The keys that lead to one value in the state."""
+from hookloop.testing import snapshot
 
 # They declare the plugin where the config does not, and leave its `init_from` where it does.
 _STORAGE = [
@@ -34,7 +29,9 @@ class LaunchError(Exception):
 
 @attrs.define
 class Trace:
-    steps: dict[int, dict[Place, str]] = attrs.field(factory=dict)
+    """Owns the record of one run: a snapshot of each step, and the steps at which things fell."""
+
+    steps: dict[int, dict[str, object]] = attrs.field(factory=dict)
     epoch_ends: list[int] = attrs.field(factory=list)
     validations: list[int] = attrs.field(factory=list)
     plugins: list[str] = attrs.field(factory=list)
@@ -49,6 +46,8 @@ class Trace:
 
 @attrs.define
 class _Probe:
+    """Owns the trace of one launch, which it has saved at every step and pauses at `stop`."""
+
     observer: ClassVar[bool] = True
 
     stop: int | None
@@ -80,23 +79,8 @@ class _Probe:
     def save_checkpoint(self, run: Run, state: Mapping[str, Any]) -> Generator[None, Any, Any]:
         # The config has the temporary folder in it, and the figures are read from their file.
         compared = {key: item for key, item in state.items() if key not in ("config", "metrics")}
-        self.trace.steps[run.step] = dict(_fingerprints(compared, ()))
+        self.trace.steps[run.step] = snapshot(compared)
         return (yield)
-
-
-def _fingerprints(value: object, place: Place) -> Iterator[tuple[Place, str]]:
-    if isinstance(value, Mapping | list):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            if not str(key).startswith("perf/"):  # times
-                yield from _fingerprints(item, (*place, str(key)))
-    elif isinstance(value, Tensor):
-        digest = hashlib.sha256()
-        for chunk in stream({"": value}):
-            digest.update(chunk)
-        shown = repr(value.item()) if value.numel() == 1 else f"tensor {digest.hexdigest()[:12]}"
-        yield place, shown
-    else:
-        yield place, json.dumps(value)
 
 
 def trace(
@@ -132,7 +116,7 @@ def trace(
                 raise LaunchError(f"{output}The {which} failed (exit code {process.exitcode}).")
             whole.extend(outcome)
         for row in map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines()):
-            whole.steps.setdefault(row.pop("step"), {}).update(_fingerprints(row, ("metrics",)))
+            whole.steps.setdefault(row.pop("step"), {}).update(snapshot({"metrics": row}))
     return whole
 
 

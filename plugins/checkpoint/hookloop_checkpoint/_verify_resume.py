@@ -14,19 +14,19 @@ import attrs
 from hookloop import ConfigError
 
 if TYPE_CHECKING:
-    from hookloop_checkpoint._probe import Place, Trace
+    from hookloop_checkpoint._probe import Trace
 
 # One launch is a new interpreter. Unlike a fork it hashes strings, and so orders a set, anew.
 _FRESH_START = "spawn"
 
 # Within one step, what is likelier to be a cause comes before what is likelier to be an effect.
-_PARTS: dict[Place, str] = {
-    ("rank", "plugins"): "a plugin's state",
-    ("rank",): "the data position",
-    ("metrics",): "metrics.jsonl",
-    ("model",): "the model",
-    ("optimizers",): "the optimizer",
-    (): "the loop's state",
+_PARTS = {
+    "rank.plugins.": "a plugin's state",
+    "rank.": "the data position",
+    "metrics.": "metrics.jsonl",
+    "model.": "the model",
+    "optimizers.": "the optimizer",
+    "": "the loop's state",
 }
 
 
@@ -64,6 +64,8 @@ def verify_resume(argv: list[str]) -> int:
 
 @attrs.frozen
 class _Job:
+    """Owns what is run again and again: the user's config, and how many steps of it."""
+
     config: str
     overrides: list[str]
     steps: int
@@ -90,12 +92,12 @@ def _verify(job: _Job, chosen: list[int] | None) -> int:
     print(f"Running again, with a stop after step {', '.join(map(str, stops))}.", flush=True)
     stopped = job.trace(stops)
 
-    ignored: set[Place] = set()
+    ignored: set[str] = set()
     if _differences(straight, stopped):
         print("They differ. Running straight through once more, as a control.", flush=True)
         control = job.trace()
-        unsteady = {place for found in _differences(straight, control).values() for place in found}
-        if any(place[0] in ("model", "optimizers") for place in unsteady):
+        unsteady = {path for found in _differences(straight, control).values() for path in found}
+        if any(path.startswith(("model.", "optimizers.")) for path in unsteady):
             print("FAILED: two runs differ even without a stop.")
             _show(straight, control, (), "again")
             print(
@@ -103,8 +105,8 @@ def _verify(job: _Job, chosen: list[int] | None) -> int:
             )
             return 1
         ignored = unsteady
-        for place in sorted(ignored):
-            print(f"Not compared, as it varies even without a stop: {_spell(place)}")
+        for path in sorted(ignored):
+            print(f"Not compared, as it varies even without a stop: {_spell(path)}")
     if found := _differences(straight, stopped, ignored):
         print("FAILED: the resumed run differs.")
         _show(straight, stopped, ignored, "resumed")
@@ -123,35 +125,42 @@ def _verify(job: _Job, chosen: list[int] | None) -> int:
 
 
 def _differences(
-    first: Trace, second: Trace, ignored: Collection[Place] = ()
-) -> dict[int, list[Place]]:
+    first: Trace, second: Trace, ignored: Collection[str] = ()
+) -> dict[int, dict[str, tuple[object, object]]]:
+    """For each step at which the runs differ: the paths that do, with both values."""
+    from hookloop.testing import differences
+
     found = {}
     for step in sorted({*first.steps, *second.steps}):
-        a, b = first.steps.get(step, {}), second.steps.get(step, {})
-        if places := [p for p in a | b if a.get(p) != b.get(p) and p not in ignored]:
-            found[step] = places
+        at_step = differences(first.steps.get(step, {}), second.steps.get(step, {}))
+        if kept := {path: values for path, values in at_step.items() if path not in ignored}:
+            found[step] = kept
     return found
 
 
-def _show(first: Trace, second: Trace, ignored: Collection[Place], label: str) -> None:
-    step, places = next(iter(_differences(first, second, ignored).items()))
+def _show(first: Trace, second: Trace, ignored: Collection[str], label: str) -> None:
+    step, left = next(iter(_differences(first, second, ignored).items()))
     print(f"The first differences are at step {step}:")
     for prefix, part in _PARTS.items():
-        inside = [place for place in places if place[: len(prefix)] == prefix]
-        places = [place for place in places if place not in inside]
+        inside = [(path, left.pop(path)) for path in list(left) if path.startswith(prefix)]
         if inside:
-            a, b = (side.steps.get(step, {}).get(inside[0], "absent") for side in (first, second))
+            path, values = inside[0]
+            a, b = (_printable(f"{value!s:.60}") for value in values)
             more = f" (and {len(inside) - 1} more)" if inside[1:] else ""
-            name = _spell(inside[0][len(prefix) :])
-            print(f"  {part}: {name} is {a:.60} straight, {b:.60} {label}{more}")
+            name = _spell(path.removeprefix(prefix))
+            print(f"  {part}: {name} is {a} straight, {b} {label}{more}")
 
 
-def _spell(place: Place) -> str:
-    text = ".".join(key for key in place if not key.startswith("$"))
+def _spell(path: str) -> str:
+    """Leaves out the keys with which a checkpoint marks a value's type."""
+    return _printable(".".join(key for key in path.split(".") if not key.startswith("$")))
+
+
+def _printable(text: str) -> str:
     return text if text.isprintable() else ascii(text)
 
 
-def _blame(job: _Job, plugins: list[str], stops: list[int], ignored: Collection[Place]) -> None:
+def _blame(job: _Job, plugins: list[str], stops: list[int], ignored: Collection[str]) -> None:
     """State that was never saved cannot be compared, but its owner can be found by elimination."""
     from hookloop_checkpoint._probe import LaunchError
 

@@ -12,7 +12,7 @@ import attrs
 import pytest
 import torch
 
-from hookloop import hookimpl
+from hookloop import Mean, hookimpl
 from hookloop.testing import TinyTask, _leftovers, check_plugin
 from support import plugin
 
@@ -137,7 +137,26 @@ def heeds_mark(run):
     run.lr_scale = 0.5 if Path(run.dir, "failed").exists() else 1
 
 
+def doubles(loss):
+    if isinstance(loss, dict):
+        return loss | {"loss": doubles(loss["loss"])}
+    return Mean(2 * loss.value, loss.weight) if isinstance(loss, Mean) else 2 * loss
+
+
+def changes_the_loss(tensor=doubles, mean=doubles, mapping=doubles):
+    def compute_loss():
+        loss = yield
+        return {Mean: mean, dict: mapping}.get(type(loss), tensor)(loss)
+
+    return faulty(compute_loss=compute_loss)
+
+
 FAULTS = {
+    "fails where the loss is a Mean: TypeError": changes_the_loss(mean=lambda loss: 2 * loss),
+    "fails where the loss is a mapping": changes_the_loss(mapping=lambda loss: loss.value),
+    "trains differently where the loss is a mapping": changes_the_loss(mapping=lambda loss: loss),
+    "drops the weight": changes_the_loss(mean=lambda loss: 2 * loss.value),
+    "drops the other entries": changes_the_loss(mapping=lambda loss: doubles(loss["loss"])),
     "does not load:.*Did you mean 'on_step_end'": faulty(on_step_ended=lambda: None),
     "_best is private, and yet the option 'best'": PrivateOption,
     "cannot hold the option 'rule'": FunctionOption,
@@ -170,6 +189,14 @@ def test_a_sound_plugin_passes_and_leaves_no_file():
 def test_a_fault_is_named(words, cls):
     with pytest.raises(AssertionError, match=f"(?s){words}"):
         check_plugin(cls)
+
+
+def test_a_plugin_that_handles_every_form_of_loss_passes():
+    check_plugin(changes_the_loss())
+
+
+def test_a_plugin_for_one_task_meets_only_that_tasks_form_of_loss():
+    check_plugin(changes_the_loss(mean=None), overrides="task.use=hookloop.testing:TinyTask")
 
 
 def test_a_bad_option_is_named():
@@ -214,6 +241,48 @@ def test_a_fault_of_one_rank_takes_ranks():
 
     with pytest.raises(AssertionError, match=r"(?s)rank 0 exited with 1.*row\.2\.waited"):
         check_plugin(OnRankOne, ranks=2)
+
+
+class AveragesItsBatches:
+    @hookimpl
+    def on_step_start(self):
+        self.sizes = []
+
+    @hookimpl
+    def on_batch_end(self, batch):
+        self.sizes.append(len(batch[0]))
+
+    @hookimpl
+    def on_step_end(self, run):
+        run.log("mean_size", sum(self.sizes) / len(self.sizes))
+
+
+class AssumesEqualShares(AveragesItsBatches):
+    @hookimpl
+    def on_step_end(self, run):
+        batches = torch.tensor(len(self.sizes))
+        if run.world_size > 1:
+            torch.distributed.all_reduce(batches)
+        assert run.step > 1 or batches == len(self.sizes) * run.world_size, "a batch is missing"
+
+
+@pytest.mark.parametrize(
+    ("cls", "words"),
+    [(AveragesItsBatches, "ZeroDivisionError"), (AssumesEqualShares, "a batch is missing")],
+)
+def test_ranks_have_unequal_numbers_of_batches(cls, words):
+    with pytest.raises(AssertionError, match=f"(?s){words}.*unequal numbers of batches"):
+        check_plugin(cls, ranks=2)
+
+
+class TaskWithBatchNorm(TinyTask):
+    @hookimpl
+    def build_model(self):
+        return torch.nn.Sequential(torch.nn.BatchNorm1d(4), super().build_model())
+
+
+def test_a_task_with_batch_norm_gets_no_batch_of_one_sample():
+    check_plugin(TaskWithBatchNorm, ranks=2)
 
 
 def a_thread():
