@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = ["ConfigError", "Mean", "Run", "Task", "evaluate", "hookimpl", "hookspec", "train"]
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # These need torch, which takes seconds to import, so `hookloop --help` must not load them.
 _HOMES = {
