@@ -1,6 +1,7 @@
 """Real processes for tests. They are forked, which spares each one the import of torch."""
 
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,8 +15,24 @@ from hookloop.testing._processes import in_processes, rank_environments, values_
 PATIENCE = 120
 
 
+def _reset_signals():
+    """Gives a child the signals of a job that was started from a terminal.
+
+    An ignored or blocked signal is inherited: `nohup` ignores SIGHUP, and a script's `&` ignores
+    SIGINT and SIGQUIT. The test runner itself keeps what it was given.
+    """
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_DFL)
+
+
 def _fork(function, environments):
-    outcomes = in_processes(function, environments, PATIENCE, "fork")
+    def child():
+        _reset_signals()
+        return function()
+
+    outcomes = in_processes(child, environments, PATIENCE, "fork")
     assert all(outcome.code is not None for outcome in outcomes), "a process hangs"
     return outcomes
 
@@ -44,6 +61,7 @@ def start(*command):
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
+        preexec_fn=_reset_signals,
     )
 
 
