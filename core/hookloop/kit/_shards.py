@@ -16,5 +16,5 @@ def local_shard(tensor: Any) -> "Tensor":
 
     Any other tensor is returned as it is.
     """
-    shard: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
+    shard: Tensor = tensor.to_local().detach() if is_sharded(tensor) else tensor
     return shard

@@ -1,20 +1,20 @@
 """`hookloop checkpoints`, `rollback`, `export` and `eval`. Only the last two import torch."""
 
 import argparse
-import fcntl
 import functools
 import json
 import logging
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import hookloop
 from hookloop import ConfigError
+from hookloop.kit import atomic_replace, lock_run_folder, printable
 from hookloop_checkpoint._format import CheckpointError, verify, write_file
 from hookloop_checkpoint._shelf import Shelf
 
@@ -94,7 +94,7 @@ def _print_table(rows: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         line = "  ".join(map(str.ljust, row, widths)).rstrip()
-        print(line if line.isprintable() else ascii(line))
+        print(printable(line))
 
 
 @_without_traceback
@@ -105,7 +105,7 @@ def rollback(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     shelf = Shelf(args.run)
     shelf.candidates(args.step)  # a wrong folder gets no lock file
-    with _holding(args.run):
+    with _lock(args.run):
         shelf.recover()
         step = verify(shelf.candidates(args.step)[0]).step
         # Oldest first: should this be cut short, the run still stands where it stood.
@@ -115,16 +115,11 @@ def rollback(argv: list[str]) -> None:
     print(f"The next launch carries on from step {step}.")
 
 
-@contextmanager
-def _holding(run_dir: Path) -> Iterator[None]:
-    with (run_dir / ".lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise ConfigError(f"{run_dir} is in use by a job. Stop that first.") from None
-        except OSError:
-            logger.warning("%s cannot be locked. See that no job is running in it.", run_dir)
-        yield
+def _lock(run_dir: Path) -> IO[str]:
+    try:
+        return lock_run_folder(run_dir)
+    except ConfigError:  # its advice, to choose another folder, is meant for a new job
+        raise ConfigError(f"{run_dir} is in use by a job. Stop that first.") from None
 
 
 @_without_traceback
@@ -166,12 +161,8 @@ def export(argv: list[str]) -> None:
             ", ".join(unfit),
         )
     output.parent.mkdir(parents=True, exist_ok=True)
-    partial = output.with_name(f".{output.name}.{os.getpid()}")
-    try:
-        write_file(partial, stream({n: w for n, w in weights.items() if n not in unfit}))
-        partial.replace(output)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomic_replace(output, fsync=False) as draft:  # write_file syncs it
+        write_file(draft, stream({n: w for n, w in weights.items() if n not in unfit}))
     whose = f"'{args.weights}' " if args.weights else ""
     print(f"Wrote the {whose}weights of step {state['step']} to {output}.")
     for name in () if args.weights else kept:

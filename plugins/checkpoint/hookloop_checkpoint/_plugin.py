@@ -1,6 +1,5 @@
 """The plugin: when to save, what to keep, and where to start from."""
 
-import difflib
 import functools
 import math
 from collections.abc import Generator, Mapping
@@ -12,6 +11,7 @@ import attrs
 from attrs.validators import ge, optional
 
 from hookloop import ConfigError, Run, hookimpl
+from hookloop.kit import suggest
 from hookloop_checkpoint._clock import Clock
 from hookloop_checkpoint._reader import initial_weights, resume
 from hookloop_checkpoint._shelf import Shelf, ranked
@@ -144,8 +144,7 @@ class Checkpoint:
         metric = self.best.metric
         if self._validated and metric not in run.metrics:
             known = [name for name in metrics if name.startswith("val/")] or list(metrics)
-            close = difflib.get_close_matches(metric, known, 1)
-            fix = f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(known)}."
+            fix = suggest(metric, known)
             raise ConfigError(f"best.metric: validation gave no '{metric}'. {fix}")
         if run.rank == 0 and math.isfinite(metrics.get(metric, math.nan)):
             order = ranked(self._saved | {run.step: metrics}, metric, self.best.mode or "min")

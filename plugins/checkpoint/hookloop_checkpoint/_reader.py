@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError
 
 from hookloop import ConfigError, Run
+from hookloop.kit import children, map_leaves
 from hookloop_checkpoint._format import (
     MANIFEST,
     SHARED,
@@ -83,11 +84,12 @@ def open_state(path: Path, rank: int = 0, world_size: int = 1) -> dict[str, Any]
 
 
 def _map(value: Any, change: Callable[[Stored], object]) -> Any:
-    if isinstance(value, dict):
-        return {key: _map(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_map(item, change) for item in value]
-    return change(value) if isinstance(value, Stored) else value
+    """A copy of the state `value`, with `change` applied to each tensor that is still on disk."""
+    return map_leaves(
+        lambda leaf: change(leaf) if isinstance(leaf, Stored) else leaf,
+        value,
+        split=lambda each: children(each) if isinstance(each, dict | list) else None,
+    )
 
 
 def resume(run: Run) -> dict[str, Any] | None:

@@ -14,6 +14,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from hookloop.kit import is_sharded, local_shard
 from hookloop_checkpoint._format import SHARED, TENSOR_TAG, rank_part
 from hookloop_checkpoint._tensors import lay_out, shard_size
 
@@ -73,13 +74,14 @@ def take_apart(state: Mapping[str, Any], rank: int, world_size: int) -> dict[str
 
 def _local(tensor: Any, name: str, rank: int, world_size: int) -> tuple[Tensor, bool]:
     """What this rank holds of `tensor`, and whether that is a shard."""
-    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and absent if unused
-    if module is None or not isinstance(tensor, module.DTensor):
+    if not is_sharded(tensor):
         return tensor, False
-    local, mesh = tensor.to_local(), tensor.device_mesh
+    from torch.distributed.tensor import Shard  # slow to import, unless a DTensor exists already
+
+    local, mesh = local_shard(tensor), tensor.device_mesh
     if all(placement.is_replicate() for placement in tensor.placements):
         return local, False
-    if tensor.placements == (module.Shard(0),):
+    if tensor.placements == (Shard(0),):
         size = shard_size(len(tensor), world_size)
         rows = range(len(tensor))[rank * size : (rank + 1) * size]
         if (mesh.size(), *mesh.get_coordinate(), len(local)) == (world_size, rank, len(rows)):

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 import torch.distributed as dist
 
 from hookloop import Run
+from hookloop.kit import atomic_replace, is_sharded, local_shard, printable
 from hookloop_debug import _storage
-from hookloop_debug._gradients import is_sharded, local
 from hookloop_debug._incidents import HOME, folders
 from hookloop_debug._nested import fields
 from hookloop_debug._tape import Tape
-from hookloop_debug._text import as_json, headline, logger, printable, some
+from hookloop_debug._text import as_json, headline, logger, some
 from hookloop_debug._tracer import package_of
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ class Archive:
         if first := _claim(folder / "config.yaml"):
             shutil.copyfile(run.dir / "config.yaml", folder / "config.yaml")
         if first or sharded:
-            weights |= {name: local(weights[name]) for name in sharded}
+            weights |= {name: local_shard(weights[name]) for name in sharded}
             name = f"weights-{run.rank}" if sharded else "weights"
             lost += _storage.save(folder / f"{name}.safetensors", weights, run.device)
 
@@ -115,9 +115,9 @@ class Archive:
             "ids": self._options.fields.ids,
             "notes": notes + tape.doubts(),
         }
-        partial = folder / f".rank-{run.rank}.json"
-        partial.write_text(as_json(facts, indent=2))
-        partial.replace(folder / f"rank-{run.rank}.json")
+        path = folder / f"rank-{run.rank}.json"
+        with atomic_replace(path, fsync=False, sole_writer=True) as draft:
+            draft.write_text(as_json(facts, indent=2))
         if first:
             for old in list(folders(run.dir))[: -self._options.keep_incidents]:
                 shutil.rmtree(old, ignore_errors=True)

@@ -9,18 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hookloop import Run
+from hookloop.kit import is_sharded, local_shard
 from hookloop_debug._text import some
 
 _LARGEST = 5
-
-
-def is_sharded(value: object) -> bool:
-    return isinstance(value, Tensor) and hasattr(value, "placements")
-
-
-def local(tensor: Any) -> Tensor:
-    part: Tensor = tensor.to_local() if is_sharded(tensor) else tensor
-    return part
 
 
 @attrs.frozen
@@ -41,7 +33,7 @@ class Measurement:
         rows = [torch.zeros(0, 3, device=run.device)]
         for gradient in found.values():
             counts = not sharded or is_sharded(gradient) or run.rank == 0
-            rows.append(_sums(local(gradient), counts=counts).to(run.device)[None])
+            rows.append(_sums(local_shard(gradient), counts=counts).to(run.device)[None])
         trainable = [name for name, p in parameters.items() if p.requires_grad]
         limit, norm = run.config.train.clip_norm, run.grad_norm
         facts = {

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from hookloop import Run
+from hookloop.kit import printable
 from hookloop_debug._data import Fields, fields_summary, layout, lengths
-from hookloop_debug._nested import count_samples
-from hookloop_debug._text import append, headline, logger, printable
+from hookloop_debug._nested import batch_size
+from hookloop_debug._text import append, headline, logger
 
 # Only CUDA's caching allocator has an exception class of its own.
 _WORDS = re.compile(r"DefaultCPUAllocator|out of memory|_ALLOC_FAILED|std::bad_alloc")
@@ -31,7 +32,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def report(run: Run, error: Exception, phase: str, batch: Any, names: Fields) -> None:
     in_step = run.split == "train" and phase in ("data", "forward", "backward", "optimizer")
     step = run.step + in_step
-    samples = None if batch is None else count_samples(batch, run.batch_indices)
+    samples = None if batch is None else batch_size(batch, run.batch_indices)
     settings, advice = _advice(run, phase, samples)
     memory, shapes, longest = _memory(run.device), {} if batch is None else layout(batch), {}
     with suppress(RuntimeError):  # the device may no longer answer

@@ -17,12 +17,13 @@ import torch
 
 import hookloop
 from hookloop import ConfigError, Run, hookimpl
+from hookloop.kit import printable
 from hookloop_debug._data import Fields, Hooks, describe_samples, field_name, sample_summary
 from hookloop_debug._incidents import Incident
 from hookloop_debug._memory import is_out_of_memory
-from hookloop_debug._nested import NoRowsError, count_samples, fields
+from hookloop_debug._nested import NoRowsError, batch_size, fields
 from hookloop_debug._rerun import Batch, Failure, Rerun
-from hookloop_debug._text import headline, printable, some
+from hookloop_debug._text import headline, some
 from hookloop_debug._tracer import Origin, Phase, Place, Tracer, is_nonfinite, users_lines
 
 _MOST_BATCHES = 4
@@ -268,7 +269,7 @@ def _show_lines(places: Iterable[str | None]) -> None:
 
 
 def _find_rows(rerun: Rerun, batch: Batch, start: Any, failure: Failure, place: Place) -> list[int]:
-    size = count_samples(batch.data, batch.indices)
+    size = batch_size(batch.data, batch.indices)
     everyone = f" The batch has samples {some(batch.indices, 32)}." if batch.indices else ""
     if failure.error and is_out_of_memory(failure.error):
         return []

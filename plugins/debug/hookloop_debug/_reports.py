@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from hookloop import Run
+from hookloop.kit import printable
 from hookloop_debug import _data, _gradients
-from hookloop_debug._nested import copied, count_samples
+from hookloop_debug._nested import batch_size, copied
 from hookloop_debug._tape import Entry
-from hookloop_debug._text import append, headline, logger, printable
+from hookloop_debug._text import append, headline, logger
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -76,7 +77,7 @@ class Reports:
                 (logger.warning if is_bad else logger.info)(printable(_gradients.summary(report)))
 
     def _describe(self, step: int, batch: Any, indices: Sequence[int] | None) -> None:
-        options, size = self._options, count_samples(batch, indices)
+        options, size = self._options, batch_size(batch, indices)
         names, rows = options.fields, range(min(options.samples, size or 0))
         fields = _data.statistics(batch, names, options.sample_rate, options.ignore_index)
         samples = _data.describe_samples(self._run, batch, indices, rows, names)

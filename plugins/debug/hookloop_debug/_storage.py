@@ -17,19 +17,16 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from hookloop_debug._nested import Ancestors, children
+from hookloop.kit import atomic_replace
+from hookloop_debug._nested import Ancestors, split_batch
 
 
 def save(path: Path, value: object, device: torch.device) -> list[str]:
     """Returns what could not be stored, and will load as None."""
     writer = _Writer(device)
     structure = json.dumps(writer.encode(value, ""))
-    partial = path.with_name(f".{path.name}")
-    try:
-        save_file(writer.tensors, partial, {"structure": structure})
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomic_replace(path, fsync=False, sole_writer=True) as draft:
+        save_file(writer.tensors, draft, {"structure": structure})
     return writer.lost
 
 
@@ -79,7 +76,7 @@ class _Writer:
         for kind in (list, tuple, set):
             if isinstance(value, kind) and not hasattr(value, "_fields"):
                 return [kind.__name__, each(enumerate(value))]
-        if (items := children(value)) is not None:
+        if (items := split_batch(value)) is not None:
             tag = "named" if isinstance(value, tuple) else "record"
             return [tag, cls, list(items), each(items.items())]
         return self._lose(value, path)

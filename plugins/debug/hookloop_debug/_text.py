@@ -8,14 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from hookloop.kit import map_leaves
+
 FORMAT = 1
 
 logger = logging.getLogger("hookloop.debug")
-
-
-def printable(line: str) -> str:
-    """`line`, with escapes for whatever a terminal would obey."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 
 def shortened(text: str, length: int = 100) -> str:
@@ -32,15 +29,11 @@ def headline(error: BaseException) -> str:
 
 
 def as_json(record: Mapping[str, Any], indent: int | None = None) -> str:
-    return json.dumps(_strict({"format": FORMAT, **record}), indent=indent) + "\n"
+    return json.dumps(map_leaves(_strict, {"format": FORMAT, **record}), indent=indent) + "\n"
 
 
 def _strict(value: object) -> object:
     """JSON has no NaN or Infinity, so they are strings, as in metrics.jsonl."""
-    if isinstance(value, Mapping):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 

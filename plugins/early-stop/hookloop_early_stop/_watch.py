@@ -1,7 +1,6 @@
 """Follows one validation figure, and counts the validations since it last improved."""
 
 import abc
-import difflib
 import math
 from collections.abc import Generator, Mapping
 from typing import Any, Literal
@@ -10,6 +9,7 @@ import attrs
 from attrs.validators import ge, lt
 
 from hookloop import ConfigError, Run, hookimpl
+from hookloop.kit import suggest
 
 
 def _of_validation(_plugin: object, _field: object, metric: str) -> None:
@@ -83,8 +83,7 @@ class Watch(abc.ABC):
         self._validated = False
         validated = [name for name in metrics if name.startswith("val/")]
         if validated and self.metric not in run.metrics:
-            close = difflib.get_close_matches(self.metric, validated, 1)
-            fix = f"Did you mean '{close[0]}'?" if close else f"It gave {', '.join(validated)}."
+            fix = suggest(self.metric, validated)
             raise ConfigError(f"metric: validation gave no '{self.metric}'. {fix}")
         every = run.config.eval.every
         if isinstance(every, int) and run.step % every == 0:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hookloop import Run
+from hookloop.kit import is_sharded, local_shard
 
 
 class Average:
@@ -39,20 +40,20 @@ class Average:
         copies, targets = [], []
         for original, copy in self._copies.items():
             if copy.dtype == original.dtype:
-                copies.append(_local(copy))
-                targets.append(_local(original))
+                copies.append(local_shard(copy))
+                targets.append(local_shard(original))
             else:  # one at a time, so that there is never a third copy of the model
-                _local(copy).lerp_(_local(original).to(copy.dtype), share)
+                local_shard(copy).lerp_(local_shard(original).to(copy.dtype), share)
         if copies:
             torch._foreach_lerp_(copies, targets, share)
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        places = [_local(original.detach()) for original in self._copies]
+        places = [local_shard(original.detach()) for original in self._copies]
         trained = [place.clone() for place in places]
         try:
             for place, copy in zip(places, self._copies.values(), strict=True):
-                place.copy_(_local(copy))
+                place.copy_(local_shard(copy))
             yield
         finally:
             for place, values in zip(places, trained, strict=True):
@@ -61,7 +62,7 @@ class Average:
     def state_dict(self) -> dict[str, Any]:
         """What all ranks have whole is left to rank 0, or a checkpoint would hold it once each."""
         copies = {n: self._copies[t] for n, t in self._originals.items() if t in self._copies}
-        mine = {n: c for n, c in copies.items() if self._run.rank == 0 or _is_sharded(c)}
+        mine = {n: c for n, c in copies.items() if self._run.rank == 0 or is_sharded(c)}
         return {"names": list(copies), "weights": mine}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -72,14 +73,14 @@ class Average:
 
     def _restored(self, original: Any, saved: Tensor | None) -> Tensor:
         copy = _widened(original)
-        if saved is not None and _is_sharded(saved):
+        if saved is not None and is_sharded(saved):
             return copy.copy_(saved)
         whole = torch.empty(copy.shape, dtype=copy.dtype, device=copy.device)
         if saved is not None:
             whole.copy_(saved)
         if self._run.world_size > 1:
             dist.broadcast(whole, 0)
-        if _is_sharded(original):  # and was not when it was saved
+        if is_sharded(original):  # and was not when it was saved
             from torch.distributed.tensor import distribute_tensor  # slow to import
 
             whole = distribute_tensor(whole, original.device_mesh, original.placements)
@@ -89,13 +90,3 @@ class Average:
 def _widened(original: Tensor) -> Tensor:
     """A copy in 32 bits or more: in 16, a thousandth of a small difference rounds to nothing."""
     return original.detach().to(torch.promote_types(original.dtype, torch.float32), copy=True)
-
-
-def _is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "to_local")
-
-
-def _local(tensor: Any) -> Tensor:
-    """The part that this rank holds, sharing its memory."""
-    part: Tensor = tensor.to_local() if _is_sharded(tensor) else tensor
-    return part

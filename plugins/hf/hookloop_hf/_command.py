@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-import yaml
 
 from hookloop import ConfigError
+from hookloop.kit import read_config
 from hookloop_hf._lora import Lora
 from hookloop_hf._pretrained import Pretrained, load_model, load_tokenizer, save, whole_weights
 
@@ -61,9 +61,9 @@ def export_hf(argv: list[str]) -> int | None:
 def _options_of(run: Path) -> Pretrained:
     """From the run's config.yaml alone, so that an export needs none of the data."""
     try:
-        task = yaml.safe_load((run / "config.yaml").read_bytes())["task"]
+        task = read_config(run)["task"]
         given = {name: task[name] for name in attrs.fields_dict(Pretrained)}
-    except (OSError, yaml.YAMLError, KeyError, TypeError):
+    except (OSError, ConfigError, KeyError, TypeError):
         raise ConfigError(f"{run} has no config.yaml of an hf-causal-lm run. Name one.") from None
     try:
         lora = given.pop("lora")

@@ -1,6 +1,5 @@
 """Adds LoRA adapters to a model, and keeps its frozen base out of `state_dict()`."""
 
-import difflib
 import hashlib
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +10,7 @@ from attrs.validators import ge, gt, lt
 from torch import Tensor, nn
 
 from hookloop import ConfigError
+from hookloop.kit import suggest
 
 _CHECKSUM = "base_checksum"
 
@@ -65,8 +65,7 @@ def _require_modules(model: nn.Module, wanted: list[str], option: str) -> None:
     for end in wanted:
         if not any(name.endswith(f".{end}") for name in names):
             known = sorted(filter(str.isidentifier, {name.rpartition(".")[2] for name in names}))
-            close = difflib.get_close_matches(end, known, 1)
-            fix = f"Did you mean '{close[0]}'?" if close else f"It has: {', '.join(known)}."
+            fix = suggest(end, known)
             raise ConfigError(f"task.lora.{option}: the model has no module '{end}'. {fix}")
 
 

@@ -4,7 +4,6 @@ transformers takes seconds to import, so that waits until there is something to 
 """
 
 import itertools
-import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from hookloop import ConfigError
+from hookloop.kit import atomic_replace, is_sharded
 from hookloop_hf._lora import Lora, adapt
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -127,7 +127,7 @@ def whole_weights(model: nn.Module, *, keep: bool) -> dict[str, Tensor]:
     joined: dict[Tensor, Tensor] = {}  # transformers knows tied weights by their shared memory
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor not in joined:
-            whole = tensor.detach().full_tensor() if hasattr(tensor, "to_local") else tensor
+            whole = tensor.detach().full_tensor() if is_sharded(tensor) else tensor
             joined[tensor] = whole.detach().cpu() if keep else tensor
         weights[name] = joined[tensor]
     return weights if keep else {}
@@ -135,19 +135,16 @@ def whole_weights(model: nn.Module, *, keep: bool) -> dict[str, Tensor]:
 
 def save(model: Any, weights: dict[str, Tensor], tokenizer: Any, folder: Path) -> Path | None:
     """`folder` appears whole or not at all. One that was there is moved, to the path returned."""
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
     # peft would ask the hub whether the embeddings were resized, and they never are.
     extra = {"save_embedding_layers": False} if hasattr(model, "peft_config") else {}
-    try:
+    with atomic_replace(folder, fsync=False, sole_writer=True) as draft:
         with _bars(shown=False):
-            model.save_pretrained(str(partial), state_dict=weights, **extra)
-        tokenizer.save_pretrained(str(partial))
+            model.save_pretrained(str(draft), state_dict=weights, **extra)
+        tokenizer.save_pretrained(str(draft))
         names = (folder.with_name(f"{folder.name}-earlier-{n}") for n in itertools.count(1))
-        moved = folder.rename(next(n for n in names if not n.exists())) if folder.exists() else None
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        moved = None
+        if folder.exists():
+            moved = folder.rename(next(name for name in names if not name.exists()))
     return moved
 
 

@@ -1,6 +1,6 @@
 """Reads text, so that it gives the same tokens however an editor saved it."""
 
-import codecs
+import json
 import re
 import textwrap
 import unicodedata
@@ -8,14 +8,6 @@ from pathlib import Path
 
 from hookloop import ConfigError
 
-# UTF-32's come first, as its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
 _SNIFFED = 4096
 # Lines of tables, and underlines: a small model that starts on one seldom gets out of it.
 _DRAWINGS = re.compile(r"^ *(\|.*\||[-+=*~^]{3,})$", re.MULTILINE)
@@ -25,7 +17,9 @@ def read_text(path: Path, encoding: str) -> str:
     """The file's text, in NFC, with no byte-order mark, and a line feed after each line."""
     with path.open("rb") as file:
         head = file.read(_SNIFFED)
-        encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding)
+        # These three answers mean that the file begins with a byte-order mark.
+        if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
+            encoding = marked
         # Before the rest is read: it may be a token file that does not fit in memory.
         _refuse_nul(path, _plain(head.decode(encoding, "replace")))
         file.seek(0)

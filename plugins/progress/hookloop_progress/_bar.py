@@ -8,7 +8,7 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from hookloop_progress._screen import Screen
-from hookloop_progress._text import SEPARATOR, encodable, printable
+from hookloop_progress._text import SEPARATOR, display_line, encodable
 
 _SHORTEST, _LONGEST = 5, 50
 
@@ -46,7 +46,7 @@ class Bar:
         """Breaks lines between fields, never within one."""
         lines: list[Text] = []
         for field in fields:
-            text = Text(encodable(printable(field), self._screen.encoding))
+            text = Text(encodable(display_line(field), self._screen.encoding))
             if lines and lines[-1].cell_len + len(SEPARATOR) + text.cell_len <= width:
                 lines[-1].append(SEPARATOR, "dim").append(text)
             else:

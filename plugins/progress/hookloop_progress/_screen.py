@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, TextIO
 
-from hookloop_progress._text import encodable, printable
+from hookloop_progress._text import display_line, encodable
 
 _ERASE_BELOW = "\x1b[J"
 
@@ -34,7 +34,7 @@ class Screen:
         return columns or 80, rows or 24
 
     def print(self, *lines: str) -> None:
-        text = "".join(f"{printable(line)}\n" for line in lines)
+        text = "".join(f"{display_line(line)}\n" for line in lines)
         self._write(f"\n{text}" if self._mid_line else text)
 
     def draw(self, lines: Sequence[str]) -> None:

@@ -1,18 +1,16 @@
 """How figures, and other people's text, are written."""
 
 import math
-import re
 from collections.abc import Mapping
+
+from hookloop.kit import printable
 
 SEPARATOR = " | "
 
-# Control characters, and those that break a line or change the direction of writing.
-_COMMANDS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
-
-def printable(line: str) -> str:
-    """`line`, with escapes for whatever a terminal would obey."""
-    return _COMMANDS.sub(lambda found: ascii(found[0])[1:-1], line.expandtabs(4))
+def display_line(line: str) -> str:
+    """`line` with its tabs expanded, and with escapes for whatever else a terminal would obey."""
+    return printable(line.expandtabs(4))
 
 
 def encodable(text: str, encoding: str) -> str:

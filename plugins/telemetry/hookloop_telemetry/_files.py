@@ -4,7 +4,6 @@ A log only grows and a summary is replaced whole, so a kill at any instant leave
 """
 
 import json
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import attrs
 
 from hookloop import ConfigError
+from hookloop.kit import atomic_replace
 
 FORMAT = 1
 
@@ -28,12 +28,9 @@ def launch_numbers(run_dir: Path) -> list[int]:
 
 
 def replace(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")  # two ranks may write a trace
-    try:
+    # The loop waits for this, and a summary that a power cut has emptied is only left out.
+    with atomic_replace(path, fsync=False) as draft:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def parse(text: bytes, source: Path) -> Record | None:

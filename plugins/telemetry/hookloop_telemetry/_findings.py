@@ -1,17 +1,15 @@
 """What the report says of one run, read from its folder, as text that is not yet escaped."""
 
-import io
 import itertools
-import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
 import attrs
-import yaml
+from yaml.representer import SafeRepresenter
 
-from hookloop import ConfigError
+from hookloop.kit import leaves, read_config, read_metrics
 from hookloop_telemetry._chart import Curve
 from hookloop_telemetry._files import RankFiles, launch_folder, launch_numbers
 from hookloop_telemetry._goodput import PARTS, goodput, read_launches, slowest_rank
@@ -36,11 +34,9 @@ def duration(ns: float) -> str:
 
 class Findings:
     def __init__(self, run_dir: Path) -> None:
-        if not (run_dir / "config.yaml").is_file():
-            raise ConfigError(f"{run_dir} is no run folder: it has no config.yaml. Name a run.dir.")
         self.dir = run_dir
-        self.config = _read_config(run_dir / "config.yaml")
-        self.curves, self._unread_lines = _read_curves(run_dir / "metrics.jsonl")
+        self.config = _config_as_text(run_dir)
+        self.curves, self._unread_lines = _read_curves(run_dir)
         self.launches = read_launches(run_dir)
         self.parts = goodput(self.launches)
         self.whole = sum(self.parts.values())
@@ -140,45 +136,31 @@ class Findings:
         return curve
 
 
-def _read_config(path: Path) -> dict[str, str]:
-    try:
-        tree = yaml.load(path.read_bytes(), yaml.BaseLoader)  # which keeps every value as its text
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{path} is not valid YAML: {error}") from None
-    return dict(_flattened(tree, ""))
-
-
-def _flattened(tree: object, path: str) -> Iterator[tuple[str, str]]:
-    if isinstance(tree, Mapping) and tree:
-        for key, value in tree.items():
-            yield from _flattened(value, f"{path}.{key}" if path else key)
-    else:
-        yield path, _inline(tree)
+def _config_as_text(run_dir: Path) -> dict[str, str]:
+    """Each option by its dotted name. A list, or a section with nothing in it, is one option."""
+    options = leaves(
+        read_config(run_dir),
+        split=lambda value: value if isinstance(value, dict) and value else None,
+    )
+    return {".".join(map(str, keys)): _inline(value) for keys, value in options}
 
 
 def _inline(value: object) -> str:
-    if isinstance(value, Mapping):
+    """`value` on one line, with numbers, flags and null spelt as config.yaml spells them."""
+    if isinstance(value, dict):
         return "{" + ", ".join(f"{key}: {_inline(each)}" for key, each in value.items()) + "}"
-    return f"[{', '.join(map(_inline, value))}]" if isinstance(value, list) else str(value)
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline, value))}]"
+    return str(SafeRepresenter().represent_data(value).value)
 
 
-def _read_curves(path: Path) -> tuple[dict[str, Curve], list[int]]:
-    """The curves, and the numbers of the lines that are no rows."""
+def _read_curves(run_dir: Path) -> tuple[dict[str, Curve], list[int]]:
+    """The curves to draw, and the numbers of the lines of metrics.jsonl that cannot be read."""
     curves: defaultdict[str, Curve] = defaultdict(Curve)
-    unread = []
-    with path.open("rb") if path.exists() else io.BytesIO() as lines:
-        for number, line in enumerate(lines, 1):
-            if line.isspace():
-                continue
-            try:
-                row = json.loads(line)
-                step = int(row["step"])
-                figures = {name: float(value) for name, value in row.items() if _is_drawn(name)}
-            except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-                unread.append(number)
-                continue
-            for name, value in figures.items():
-                curves[name].add(step, value)
+    unread: list[int] = []
+    for row in read_metrics(run_dir, on_unreadable=unread.append):
+        for name in filter(_is_drawn, row):
+            curves[name].add(int(row["step"]), row[name])
     return dict(curves), unread
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hookloop import ConfigError
+from hookloop.kit import printable
 from hookloop_telemetry._files import launch_folder, launch_numbers, replace
 from hookloop_telemetry._findings import Findings, Table
 from hookloop_telemetry._page import SIGNATURE, page
@@ -31,7 +32,7 @@ def report(argv: list[str]) -> None:
     folder = args.runs[0] / "telemetry" if len(args.runs) == 1 else Path()
     runs = [_read(run_dir) for run_dir in args.runs]
     for run in runs:
-        print(*map(_printable, _lines(run)), "", sep="\n")
+        print(*map(printable, _lines(run)), "", sep="\n")
     _write(args.output or folder / "report.html", page(runs), SIGNATURE, "page")
     if args.trace:
         folders = [launch_folder(runs[0].dir, n) for n in launch_numbers(runs[0].dir)]
@@ -63,7 +64,7 @@ def _write(path: Path, text: str, signature: str, what: str) -> None:
     except OSError as error:
         option = "--output" if what == "page" else "--trace"
         raise ConfigError(f"cannot write {path}: {error.strerror}. Choose with {option}.") from None
-    print(_printable(f"The {what} is in {path}"))
+    print(printable(f"The {what} is in {path}"))
 
 
 def _lines(run: Findings) -> Iterator[str]:
@@ -75,15 +76,10 @@ def _lines(run: Findings) -> Iterator[str]:
 
 
 def _aligned(table: Table) -> Iterator[str]:
-    rows = [[_printable(cell) for cell in row] for row in (table.header, *table.rows)]
+    rows = [[printable(cell) for cell in row] for row in (table.header, *table.rows)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  " + "  ".join(
             cell.ljust(width) if index < table.labels else cell.rjust(width)
             for index, (cell, width) in enumerate(zip(row, widths, strict=True))
         )
-
-
-def _printable(text: str) -> str:
-    """A name with an escape sequence in it must not drive the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -7,7 +7,8 @@ from fnmatch import fnmatchcase
 from torch import Tensor
 
 from hookloop import ConfigError, Run
-from hookloop_tensorboard._measures import Histogram, histograms, is_sharded, norms
+from hookloop.kit import is_sharded
+from hookloop_tensorboard._measures import Histogram, histograms, norms
 
 
 class Layers:

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hookloop.kit import is_sharded, local_shard
+
 BUCKETS = 64
 CHUNK = 1 << 22
 """Values looked at together. It bounds the memory that a histogram of a huge tensor takes."""
@@ -27,10 +29,6 @@ class Histogram:
     squares: float
     counts: list[float]
     nonfinite: float
-
-
-def is_sharded(tensor: object) -> bool:
-    return hasattr(tensor, "to_local")
 
 
 @torch.no_grad()
@@ -97,12 +95,11 @@ def _widest(device: torch.device) -> torch.dtype:
 
 def _own_values(tensor: Any, sharded: bool) -> Tensor:
     """The real values that this rank counts. Of what several ranks hold, only the first does."""
-    values: Tensor = tensor.detach()
+    values = local_shard(tensor).detach()
     is_copy = sharded and dist.get_rank() > 0
     if is_sharded(tensor):
         places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
         is_copy = any(placement.is_replicate() and index for placement, index in places)
-        values = tensor.detach().to_local()
     if values.is_sparse:
         values = values.coalesce().values()
     if values.is_complex():

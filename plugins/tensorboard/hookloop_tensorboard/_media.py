@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookloop.kit import is_sharded
 from hookloop_tensorboard import _summaries as summaries
-from hookloop_tensorboard._measures import histograms, is_sharded
+from hookloop_tensorboard._measures import histograms
 from hookloop_tensorboard._protos import Summary
 
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from hookloop.kit import leaves
 from hookloop_tensorboard._measures import Histogram
 from hookloop_tensorboard._protos import DT_STRING, HParamsPluginData, Summary
 
@@ -47,8 +48,8 @@ def hyperparameters(config: Mapping[str, Any]) -> Summary.Value:
     """The page finds the metrics by itself: the latest value of each scalar in the same run."""
     data = HParamsPluginData()
     data.session_start_info.start_time_secs = time.time()
-    for name, setting in _flattened(config):
-        entry = data.session_start_info.hparams[name]
+    for keys, setting in leaves(config, split=_split_section):
+        entry = data.session_start_info.hparams[".".join(keys)]
         if isinstance(setting, bool):
             entry.bool_value = setting
         elif isinstance(setting, int | float) and math.isfinite(setting):
@@ -61,12 +62,9 @@ def hyperparameters(config: Mapping[str, Any]) -> Summary.Value:
     return value
 
 
-def _flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, setting in section.items():
-        if isinstance(setting, Mapping) and setting:
-            yield from _flattened(setting, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", setting
+def _split_section(value: object) -> dict[str, Any] | None:
+    """A list, or a section with nothing in it, is one hyperparameter."""
+    return dict(value) if isinstance(value, Mapping) and value else None
 
 
 def _utf8(content: str) -> bytes:

@@ -44,7 +44,7 @@ def test_a_named_encoding_is_used_unless_a_file_has_a_mark(encoding):
     ("saved", "message"),
     [
         (b"one\r\ntwo\r\ncaf\xe9\r\n", "a.txt:3: the byte 0xe9 is not utf-8. Set task.encoding"),
-        (TEXT.encode("utf-16")[:-1], "a.txt:3: the byte 0x0a is not utf-16-le"),
+        (TEXT.encode("utf-16")[:-1], "a.txt:3: the byte 0x0a is not utf-16. "),
         (TEXT.encode("utf-16-le"), "set task.encoding to utf-16-le"),
         (b"\x05\x00\x07\x00", "For a token file, set task.tokens"),
         pytest.param(b"line\n" * 2000 + b"\x00", "a.txt:2001: a NUL byte", id="late NUL"),

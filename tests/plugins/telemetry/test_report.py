@@ -121,9 +121,9 @@ def test_lines_that_are_no_rows_are_named_and_the_rest_is_drawn(report):
         "[2, 1.5]",
         '{"train/loss": 1}',
         '{"step": Infinity, "train/loss": 1}',
-        '{"step": 2, "train/loss": 1, "val/loss": null}',
+        '{"step": null, "train/loss": 1}',
         "[" * 100_000,
-        '{"step": 3.0, "train/loss": 2, "note": "mine"}',
+        '{"step": 3.0, "train/loss": 2, "val/loss": null, "note": "mine"}',
     ]
     Path("runs/run/metrics.jsonl").write_text("\n".join(lines))
     remark = "Left out: 6 lines of metrics.jsonl that cannot be read (3, 4, 5, 6, 7, ...)."
