@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor
 
-from hookloop._ranks.shards import local
+from hookloop.kit import local_shard
 
 
 def snapshot(state: Mapping[str, object]) -> dict[str, object]:
@@ -55,7 +55,7 @@ def _leaves(value: object, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, .
 
 
 def _describe(tensor: Tensor) -> str:
-    part = local(tensor).detach().cpu().to_dense().resolve_conj().resolve_neg()
+    part = local_shard(tensor).detach().cpu().to_dense().resolve_conj().resolve_neg()
     values = part.reshape(-1).clone(memory_format=torch.contiguous_format)
     digest = hashlib.sha256(f"{part.dtype} {list(part.shape)}".encode())
     if values.numel():

@@ -46,7 +46,7 @@ def _check_same_losses(straight: Probe, probe: Probe, form: str) -> None:
     written = rows(probe.run)
     for step, row in rows(straight.run).items():
         for name in ("train/loss", "val/loss"):
-            one, other = (float(each.get(name, "nan")) for each in (row, written.get(step, {})))
+            one, other = (each.get(name, math.nan) for each in (row, written.get(step, {})))
             if math.isfinite(one) and not math.isclose(one, other, rel_tol=1e-3):
                 raise AssertionError(
                     f"it trains differently where the loss is a {form}: {name} at step {step} is "

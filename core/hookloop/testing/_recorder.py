@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from hookloop import Run, hookimpl, hookspecs
-from hookloop._config.problems import suggest
+from hookloop.kit import suggest
 
 EVENTS = [name for name in vars(hookspecs) if name.startswith("on_")]
 
 
 class EventRecorder:
-    """Appends `(event, run.step)` to `events`, for each event named, or for all if none is."""
+    """Owns `events`: an `(event, run.step)` for each event named, or for all if none is."""
 
     observer = True
 

@@ -10,7 +10,10 @@ from hookloop import hookimpl
 
 @attrs.define
 class TinyTask:
-    """Fits the sum of four numbers. In a config it is `use: hookloop.testing:TinyTask`."""
+    """Owns a model and data that fit the sum of four numbers.
+
+    In a config it is `use: hookloop.testing:TinyTask`.
+    """
 
     samples: int = 20
     """The size of the training split."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from hookloop import Mean, Run, hookimpl, train
 from hookloop._recipe import Recipe, load_recipe
+from hookloop.kit import read_metrics
 from hookloop.testing._comparison import snapshot
 from hookloop.testing._task import TinyTask
 
@@ -193,10 +194,9 @@ class Trial:
         )
 
 
-def rows(run: Run) -> dict[int, dict[str, Any]]:
+def rows(run: Run) -> dict[int, dict[str, float]]:
     """The metrics that a run has written, by step."""
-    found: dict[int, dict[str, Any]] = {}
-    for line in (run.dir / "metrics.jsonl").read_text(encoding="utf-8").splitlines():
-        row = json.loads(line)
-        found.setdefault(row["step"], {}).update(row)
+    found: dict[int, dict[str, float]] = {}
+    for row in read_metrics(run.dir):
+        found.setdefault(int(row["step"]), {}).update(row)
     return found

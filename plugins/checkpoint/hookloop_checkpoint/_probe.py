@@ -1,6 +1,5 @@
 """Runs a job in a temporary folder, with stops, and takes a snapshot of each step's state."""
 
-import json
 import multiprocessing
 import os
 import sys
@@ -14,6 +13,7 @@ import attrs
 
 import hookloop
 from hookloop import ConfigError, Run, hookimpl
+from hookloop.kit import read_metrics
 from hookloop.testing import snapshot
 
 # They declare the plugin where the config does not, and leave its `init_from` where it does.
@@ -115,8 +115,9 @@ def trace(
                 output = log.read_text(errors="replace") if log.exists() else ""
                 raise LaunchError(f"{output}The {which} failed (exit code {process.exitcode}).")
             whole.extend(outcome)
-        for row in map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines()):
-            whole.steps.setdefault(row.pop("step"), {}).update(snapshot({"metrics": row}))
+        for row in read_metrics(run_dir):
+            step = int(row.pop("step"))
+            whole.steps.setdefault(step, {}).update(snapshot({"metrics": row}))
     return whole
 
 

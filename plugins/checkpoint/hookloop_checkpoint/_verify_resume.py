@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from hookloop import ConfigError
+from hookloop.kit import printable
 
 if TYPE_CHECKING:
     from hookloop_checkpoint._probe import Trace
@@ -145,7 +146,7 @@ def _show(first: Trace, second: Trace, ignored: Collection[str], label: str) -> 
         inside = [(path, left.pop(path)) for path in list(left) if path.startswith(prefix)]
         if inside:
             path, values = inside[0]
-            a, b = (_printable(f"{value!s:.60}") for value in values)
+            a, b = (printable(f"{value!s:.60}") for value in values)
             more = f" (and {len(inside) - 1} more)" if inside[1:] else ""
             name = _spell(path.removeprefix(prefix))
             print(f"  {part}: {name} is {a} straight, {b} {label}{more}")
@@ -153,11 +154,7 @@ def _show(first: Trace, second: Trace, ignored: Collection[str], label: str) -> 
 
 def _spell(path: str) -> str:
     """Leaves out the keys with which a checkpoint marks a value's type."""
-    return _printable(".".join(key for key in path.split(".") if not key.startswith("$")))
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else ascii(text)
+    return printable(".".join(key for key in path.split(".") if not key.startswith("$")))
 
 
 def _blame(job: _Job, plugins: list[str], stops: list[int], ignored: Collection[str]) -> None:
