@@ -3,9 +3,12 @@
 import re
 from pathlib import Path
 
+import pytest
+
 import hookloop
 from hookloop import hookspecs
 from hookloop._cli.schema import config_schema
+from hookloop._plugins.lightning_hooks import COUNTERPARTS
 from pages import follow
 from support import ROOT, plugin, rows
 
@@ -40,6 +43,22 @@ def test_the_hooks_exist():
     for name in names_under("Hooks"):
         owner, _, member = name.rpartition(".")
         assert hasattr(hookloop.Run if owner else hookspecs, member), name
+
+
+def test_the_page_and_the_error_give_the_same_counterparts():
+    table = (ROOT / PAGE).read_text().split("## Hooks\n")[1].split("\n\n")[1]
+    documented = {
+        name: counterpart
+        for names, counterpart in re.findall(r"^\| (`.*) \| (.*) \|$", table, re.M)
+        for name in re.findall(r"\w+", names)
+        if not hasattr(hookspecs, name)
+    }
+    assert documented == COUNTERPARTS
+
+    config = {"task": "hookloop.testing:TinyTask", "train": {"steps": 1}}
+    for name, counterpart in documented.items():
+        with pytest.raises(hookloop.ConfigError, match=re.escape(f"here is {counterpart}.")):
+            hookloop.train(config, plugins=[plugin(**{name: lambda: None})])
 
 
 def test_the_options_exist():

@@ -9,6 +9,7 @@ import attrs
 from hookloop._config.options import option_fields
 from hookloop._config.problems import Problems, closest, suggest
 from hookloop._plugins import wrappers
+from hookloop._plugins.lightning_hooks import COUNTERPARTS
 from hookloop._plugins.plugin import Method, Plugin
 
 TASK_HOOKS = ("build_dataset", "build_model", "compute_loss")
@@ -75,6 +76,9 @@ def _mistakes(plugin: Plugin, method: Method, specs: Mapping[str, Spec]) -> Iter
             yield "has a hook's name but would never run. Mark it with @hookimpl, or rename it."
         return
     if spec is None and not method.option("optionalhook"):
+        if counterpart := COUNTERPARTS.get(method.hook):
+            yield f"is Lightning's hook. Its counterpart here is {counterpart}."
+            return
         match = closest(re.sub("validation|test", "eval", method.hook), specs)
         yield "is no hook. " + (
             f"Did you mean '{match}'?"

@@ -91,7 +91,7 @@ class Slips:
 
 
 FIXES = {
-    "on_validation_end": "is no hook. Did you mean 'on_eval_end'?",
+    "on_validation_end": "is Lightning's hook. Its counterpart here is `on_eval_end`.",
     "on_step_ned": "is no hook. Did you mean 'on_step_end'?",
     "whatever": "add optionalhook=True",
     "on_step_start": "Mark it with @hookimpl",
