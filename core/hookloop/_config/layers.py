@@ -9,7 +9,7 @@ from hookloop._config import scalars
 from hookloop._config.problems import ConfigError, Place, Problem, Problems, closest_file
 from hookloop._config.reader import read_file, read_value
 from hookloop._config.schema import DEFAULT_USE
-from hookloop._config.tree import MAX_DEPTH, Node, Text, from_python
+from hookloop._config.tree import MAX_DEPTH, Node, Text, from_python, shorten
 
 MAX_FILES = 32
 
@@ -33,9 +33,12 @@ def load_tree(source: Source, overrides: Sequence[str], problems: Problems) -> N
 
 
 class _Stack:
+    """Owns the layers that a config and its bases make, the lowest first."""
+
     def __init__(self, problems: Problems) -> None:
         self.layers: list[Node] = []
         self._seen: set[str] = set()
+        self._unfinished: set[str] = set()
         self._problems = problems
 
     def add(self, tree: Node, chain: tuple[Path, ...]) -> None:
@@ -51,7 +54,7 @@ class _Stack:
     def add_file(self, path: Path, named_by: Node | None, chain: tuple[Path, ...]) -> None:
         refuse = named_by.error if named_by else ConfigError
         real = os.path.realpath(path)
-        if real in map(os.path.realpath, chain):
+        if real in self._unfinished:
             cycle = " -> ".join(map(str, (*chain, path)))
             raise refuse(f"the files extend each other in a cycle: {cycle}. Remove one 'extends'.")
         if real in self._seen:
@@ -65,7 +68,9 @@ class _Stack:
             match = closest_file(path, ".yaml", ".yml")
             hint = f" Did you mean '{match}'?" if match else ""
             raise refuse(f"cannot read {path}: {error.strerror}.{hint}") from None
+        self._unfinished.add(real)
         self.add(tree, (*chain, path))
+        self._unfinished.remove(real)
 
 
 def _overrides(overrides: Sequence[str], problems: Problems) -> Node:
@@ -76,11 +81,11 @@ def _overrides(overrides: Sequence[str], problems: Problems) -> Node:
             key, equals, text = override.partition("=")
             names = key.split(".")
             if not equals or not all(names) or len(names) > MAX_DEPTH:
-                message = f"'{override}' is no override. Write it like train.steps=50."
+                message = f"'{shorten(override)}' is no override. Write it like train.steps=50."
                 raise ConfigError(Problem(message, place))
             if key == "extends":
                 raise ConfigError(Problem("cannot be overridden. Set it in a file.", place, key))
-            node = read_value(text, key, place, problems)
+            node = read_value(text, shorten(key), place, problems)
             for name in reversed(names):
                 node = Node({name: node}, place)
             layer = _merge(layer, node, (), inherited=False)
@@ -97,7 +102,8 @@ def _merge(old: Node, new: Node, path: tuple[str, ...], *, inherited: bool = Tru
     if not isinstance(new.value, dict):
         return new
 
-    entries = dict(old.value) if isinstance(old.value, dict) else {}
+    # `old` is the result of earlier merges, whose mappings are not shared, so it may be changed.
+    entries = old.value if isinstance(old.value, dict) else {}
     if inherited and (is_plugin or is_section) and "use" in new.value:
         implied = path[-1] if is_plugin else DEFAULT_USE.get(path[0], "")
         earlier = entries.get("use", old.holding(Text(implied)))
@@ -130,7 +136,8 @@ def _finish(node: Node, key: str, problems: Problems) -> Node:
     """Gives each node its dotted key and fills in variables, now that no dead value is left."""
     value = node.value
     if isinstance(value, dict):
-        value = {k: _finish(v, f"{key}.{k}" if key else k, problems) for k, v in value.items()}
+        prefix = f"{key}." if key else ""
+        value = {k: _finish(v, prefix + shorten(k), problems) for k, v in value.items()}
     elif isinstance(value, list):
         value = [_finish(item, f"{key}[{i}]", problems) for i, item in enumerate(value)]
     elif isinstance(value, Text):

@@ -17,7 +17,8 @@ import cattrs
 from hookloop._config import scalars
 from hookloop._config.problems import ConfigError, Problems, suggest
 from hookloop._config.schema import SECTION_OF
-from hookloop._config.tree import Node, Text
+from hookloop._config.tree import Node, Text, shorten
+from hookloop._config.truthy import warn_of_truthy_text
 
 T = TypeVar("T")
 
@@ -73,6 +74,10 @@ def read_arguments(
         node.without(*besides), kinds | dict.fromkeys(besides), required, problems
     )
     problems.raise_any()
+    expect_text = {parameter.name for parameter in parameters if isinstance(parameter.default, str)}
+    for name in values:
+        if name not in expect_text:
+            warn_of_truthy_text(node.child(name), kinds[name])
     return values
 
 
@@ -135,7 +140,7 @@ def unknown_option(parent: Node, name: str, known: Iterable[str]) -> ConfigError
     if "." not in parent.key and SECTION_OF.get(name, parent.key) != parent.key:
         hint += f" Or did you mean '{SECTION_OF[name]}.{name}'?"
     at_entry = attrs.evolve(parent.child(name), key=parent.key)
-    return at_entry.error(f"unknown option {name!r}. {hint}")
+    return at_entry.error(f"unknown option {shorten(name)!r}. {hint}")
 
 
 def _read_instance(node: Node, cls: type) -> object:
@@ -152,6 +157,9 @@ def _read_instance(node: Node, cls: type) -> object:
     required = [name for name, field in fields.items() if field.default is attrs.NOTHING]
     problems = Problems()
     values = _read_entries(node, kinds, required, problems)
+    for name in values:
+        if fields[name].converter is None and not isinstance(fields[name].default, str):
+            warn_of_truthy_text(node.child(name), kinds[name])
     try:
         problems.raise_any()
         return cls(**values)

@@ -9,13 +9,16 @@ from pathlib import Path
 
 import attrs
 
-# A message quotes the user's text, which must not drive the terminal.
+MAX_PROBLEMS = 50
+
+# A message quotes the user's text, which must not drive the terminal, or flood it.
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_ENDLESS_WORD = re.compile(r"(?<!\S)(\S{500})\S+")
 
 
 @attrs.frozen
 class Place:
-    """Where a value was written."""
+    """Owns the file and line at which a value was written."""
 
     source: str
     line: int | None = None
@@ -28,13 +31,19 @@ class Place:
 
 @attrs.frozen
 class Problem:
+    """Owns one mistake: what is wrong, and at which place and key."""
+
     message: str
     place: Place | None = None
     key: str = ""
 
     def __str__(self) -> str:
         text = ": ".join(str(part) for part in (self.place, self.key, self.message) if part)
+        text = _ENDLESS_WORD.sub(r"\1...", text)
         return _CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+_AND_MORE = Problem("There are more mistakes than these. Mend these first.")
 
 
 class ConfigError(Exception):
@@ -51,10 +60,13 @@ class ConfigError(Exception):
 
 
 class Problems:
-    """Gathers mistakes, so that the user hears of all of them at once."""
+    """Owns the mistakes found so far, so that the user hears of all of them at once.
+
+    Once there are more than `MAX_PROBLEMS`, adding to them raises them, which ends the reading.
+    """
 
     def __init__(self) -> None:
-        self._found: list[Problem] = []
+        self._found: dict[Problem, None] = {}
         self._refused: set[str] = set()
 
     def __bool__(self) -> bool:
@@ -62,11 +74,13 @@ class Problems:
 
     def add(self, error: ConfigError) -> None:
         found = [p if isinstance(p, Problem) else Problem(p) for p in error.args]
-        self._found += [problem for problem in found if problem.key not in self._refused]
+        self._found |= {problem: None for problem in found if problem.key not in self._refused}
+        if len(self._found) > MAX_PROBLEMS:
+            self.raise_any()
 
     def refuse_value(self, error: ConfigError) -> None:
         """Adds a mistake that leaves a key with no value, and mutes what follows from that."""
-        self._found += error.args
+        self._found |= dict.fromkeys(error.args)
         self._refused |= {problem.key for problem in error.args}
 
     @contextmanager
@@ -77,8 +91,11 @@ class Problems:
             self.add(error)
 
     def raise_any(self) -> None:
-        if self._found:
-            raise ConfigError(*sorted(dict.fromkeys(self._found), key=_reading_order)) from None
+        found = sorted((each for each in self._found if each != _AND_MORE), key=_reading_order)
+        if len(found) > MAX_PROBLEMS or _AND_MORE in self._found:
+            found[MAX_PROBLEMS:] = [_AND_MORE]
+        if found:
+            raise ConfigError(*found) from None
 
 
 def _reading_order(problem: Problem) -> tuple[bool, str, int]:

@@ -4,7 +4,7 @@ The tree is built from the parser's events. PyYAML's constructors never run, so 
 an object and no scalar gets a type before its field is known.
 """
 
-import codecs
+import json
 import os
 import re
 from pathlib import Path
@@ -12,22 +12,17 @@ from pathlib import Path
 import attrs
 import yaml
 
+from hookloop._config.parser import IndentedByTabError, parse
 from hookloop._config.problems import ConfigError, Place, Problem, Problems
-from hookloop._config.tree import MAX_DEPTH, Node, Text
+from hookloop._config.tree import MAX_DEPTH, Node, Text, shorten
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 20_000
 
 _SIZE_LIMIT = f"{MAX_BYTES // 1024} KiB. Keep data in files of its own."
+_TAB = "a tab stands where YAML needs spaces. Replace it with spaces."
 _HARMLESS_TAGS = {None, "!"} | {
     f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq")
-}
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
 }
 # In `{dir: ${OUT}}` YAML would take the variable's braces for its own. While the text is parsed,
 # characters that Unicode reserves for such use stand in for them.
@@ -54,17 +49,16 @@ def read_file(path: Path, problems: Problems) -> Node:
 
 def read_value(text: str, key: str, place: Place, problems: Problems) -> Node:
     """A value from the command line: YAML if it opens with a bracket or quote, else as it is."""
+    if len(text) > MAX_BYTES:
+        raise ConfigError(Problem(f"is longer than {_SIZE_LIMIT}", place, key))
     if text.startswith(("[", "{", "'", '"')):
         return _Builder(text, place, problems, key).document()
     return Node(Text(text), place)
 
 
 def _decode(data: bytes, place: Place) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))  # YAML has the same encodings as JSON
     except UnicodeDecodeError as error:
         place = attrs.evolve(place, line=data.count(b"\n", 0, error.start) + 1)
         message = f"byte 0x{data[error.start]:02x} is not valid text. Save the file as UTF-8."
@@ -72,10 +66,12 @@ def _decode(data: bytes, place: Place) -> str:
 
 
 class _Builder:
+    """Owns the reading of one text: its events, its anchors, and its size against the limits."""
+
     def __init__(self, text: str, place: Place, problems: Problems, key: str = "") -> None:
         """`key` is that of a value from the command line, which has no line to be known by."""
         self._text = _VARIABLE.sub(lambda match: match[0].translate(_HIDE), text)
-        self._events = yaml.parse(self._text, yaml.SafeLoader)
+        self._events = parse(self._text)
         self._origin = place
         self._key = key
         self._problems = problems
@@ -91,6 +87,8 @@ class _Builder:
                     if not found.is_null and not node.is_null:
                         raise node.error("a second YAML document starts here. Remove the '---'.")
                     found = found if node.is_null else node
+        except IndentedByTabError as error:
+            raise ConfigError(Problem(_TAB, self._place(error.line), self._key)) from None
         except yaml.MarkedYAMLError as error:
             raise self._syntax_error(error) from None
         except yaml.reader.ReaderError as error:
@@ -111,8 +109,9 @@ class _Builder:
         mark, start = error.problem_mark, error.context_mark
         assert mark is not None
         line = self._text[mark.index - mark.column :].partition("\n")[0]
-        if "\t" in line[: mark.column + 1]:
-            message = "a tab stands where YAML needs spaces. Replace it with spaces."
+        in_brackets_or_quotes = re.search("flow|quoted", error.context or "")
+        if re.match(" *\t", line) and not in_brackets_or_quotes:
+            message = _TAB
         elif line.startswith("```"):
             message = "a Markdown code fence is no YAML. Remove the lines with ```."
         else:
@@ -197,9 +196,10 @@ class _Builder:
             if not isinstance(key.value, Text):
                 raise key.error(f"a key must be a name, not {key.describe()}.")
             name = key.value.text
-            value = self._node(next(self._events), (*path, name))
+            inner = (*path, shorten(name))
+            value = self._node(next(self._events), inner)
             # An entry is reported at its key: a block's value starts on the line below.
-            entry = Node(value.value, key.place, ".".join((*path, name)))
+            entry = Node(value.value, key.place, ".".join(inner))
             if key.word == "<<":
                 for source in entry.value if isinstance(entry.value, list) else [entry]:
                     merged |= {k: v for k, v in source.entries().items() if k not in merged}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from hookloop._config.problems import ConfigError, suggest
-from hookloop._config.tree import Node, Text
+from hookloop._config.tree import Node, Text, shorten
 
 T = TypeVar("T")
 
@@ -19,6 +19,8 @@ _NUMBER = re.compile(rf"[+-]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:e[
 _BASED = re.compile(r"0x[0-9a-f]{1,32}|0o[0-7]{1,32}")
 _NOT_FINITE = re.compile(r"[+-]?\.?inf(?:inity)?|\.nan")
 _IN_NO_PATH = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for bytes
+# Python's Path makes one slash of a URL's two, so the usual schemes are known by one as well.
+_URL = re.compile(r"[a-z][a-z0-9+.:-]+://|(?:s3|gs|gcs|az|abfss?|hdfs|hf|https?|file):/", re.I)
 
 FLAGS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
@@ -37,11 +39,13 @@ def read_int(node: Node) -> int:
     if _BASED.fullmatch(text):
         return int(text, 0)
     if re.fullmatch(r"[1-9][0-9]{0,2}(\.[0-9]{3})+", text):
-        digits = text.replace(".", "")
-        raise node.error(f"'{text}' is ambiguous. If the point groups thousands, write {digits}.")
+        digits = shorten(text.replace(".", ""))
+        raise node.error(
+            f"'{shorten(text)}' is ambiguous. If the point groups thousands, write {digits}."
+        )
     number = _read_decimal(node, text, "a whole number")
     if number != number.to_integral_value():
-        raise node.error(f"expected a whole number, not {text}. Round it.")
+        raise node.error(f"expected a whole number, not {shorten(text)}. Round it.")
     return int(number)
 
 
@@ -81,15 +85,21 @@ def read_file_name(node: Node, expected: str = "a path") -> Path:
     text = read_text(node, expected)
     if not text.strip() or len(text) > 4096 or _IN_NO_PATH.search(text):
         raise node.error(f"expected {expected}, not {node.describe()}.")
+    if _URL.match(text.strip()):
+        fix = "Name a file or folder on this machine, or on a mounted file system."
+        if text.lower().startswith("file:"):
+            fix = "Write the path alone, without 'file://'."
+        raise node.error(f"{node.describe()} is a URL, where a local path is needed. {fix}")
     return Path(os.path.expanduser(text))
 
 
 def read_path(node: Node) -> Path:
-    path = Path()
-    for part in (node.place.base / read_file_name(node)).parts:
-        # Out of a linked folder, `..` leads where the system takes it. Other links are kept.
-        path = Path(os.path.realpath(path)).parent if part == ".." else path / part
-    return path
+    parts = (node.place.base / read_file_name(node)).parts
+    if ".." not in parts:
+        return Path(*parts)
+    # Out of a linked folder, `..` leads where the system takes it. Links after the last are kept.
+    end = len(parts) - parts[::-1].index("..")
+    return Path(os.path.realpath(Path(*parts[:end])), *parts[end:])
 
 
 def names_a_path(node: Node) -> bool:
@@ -107,7 +117,7 @@ def read_choice(node: Node, choices: Mapping[str, T]) -> T:
         return choices[text]
     if text.lower() in folded:
         return folded[text.lower()]
-    raise node.error(f"'{text}' is not a choice. {suggest(text, choices)}")
+    raise node.error(f"'{shorten(text)}' is not a choice. {suggest(text, choices)}")
 
 
 def read_untyped(node: Node) -> object:

@@ -28,6 +28,8 @@ def _interval(_options: object, _field: object, value: object) -> None:
 
 @attrs.frozen(kw_only=True)
 class RunOptions:
+    """Owns the `run` section: where the run is kept, and its seed."""
+
     dir: Path = attrs.field(metadata=_NO_MATHS)
     """The run folder, relative to the working directory. Default: `runs/` and the config's name."""
     seed: int = attrs.field(default=0, validator=[ge(0), lt(2**32)])
@@ -36,6 +38,8 @@ class RunOptions:
 
 @attrs.frozen(kw_only=True)
 class TrainOptions:
+    """Owns the `train` section: the run's length, its batches, and how a step is computed."""
+
     steps: int | None = attrs.field(default=None, validator=optional(ge(1)))
     """Train for this many steps. Give `steps`, `epochs` or both: the first one reached ends it."""
     epochs: int | None = attrs.field(default=None, validator=optional(ge(1)))
@@ -80,6 +84,8 @@ class TrainOptions:
 
 @attrs.frozen(kw_only=True)
 class EvalOptions:
+    """Owns the `eval` section: when to validate, and in what batches."""
+
     every: int | Literal["epoch"] | None = attrs.field(
         default=None, validator=_interval, metadata=_NO_MATHS
     )
@@ -102,7 +108,7 @@ SECTION_OF = {
 
 @attrs.frozen(kw_only=True)
 class Config:
-    """The validated config, as `run.config` offers it."""
+    """Owns the validated config, as `run.config` offers it."""
 
     run: RunOptions
     train: TrainOptions

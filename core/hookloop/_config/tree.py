@@ -15,7 +15,7 @@ MAX_DEPTH = 32
 
 @attrs.frozen
 class Text:
-    """A scalar as it was written. The field that receives it decides what it means."""
+    """Owns a scalar as it was written. The field that receives it decides what it means."""
 
     text: str
     quoted: bool = False
@@ -23,6 +23,8 @@ class Text:
 
 @attrs.frozen
 class Node:
+    """Owns one value of a config, with the place and the dotted key that an error gives for it."""
+
     value: Any
     """`Text`, a list or dict of nodes, or any other object that was passed from Python."""
     place: Place
@@ -62,12 +64,17 @@ class Node:
         if self.is_null:
             return "an empty value"
         if isinstance(self.value, Text):
-            return repr(self.value.text[:80])
+            return repr(shorten(self.value.text))
         kinds: dict[type, str] = {dict: "a mapping", list: "a list"}
         return kinds.get(type(self.value), f"a {type(self.value).__name__}")
 
     def error(self, message: str) -> ConfigError:
         return ConfigError(Problem(message, self.place, self.key))
+
+
+def shorten(text: str) -> str:
+    """A user's name or value, at a length that a message can quote."""
+    return text if len(text) <= 80 else f"{text[:77]}..."
 
 
 def from_python(value: object, place: Place, depth: int = 0) -> Node:

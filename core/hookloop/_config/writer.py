@@ -16,7 +16,7 @@ from hookloop._config.tree import Node
 
 
 class _UnwritableError(Exception):
-    pass
+    """Says that a value is one that only Python can express."""
 
 
 def plain_options(options: object, given: Node | None = None) -> dict[str, Any]:
@@ -72,13 +72,15 @@ def _plain_items(items: Collection[object], given: Node | None) -> list[object]:
 
 
 class _Dumper(yaml.SafeDumper):
+    """Owns the style of config.yaml: no aliases, and quotes on text that looks like a value."""
+
     def ignore_aliases(self, data: object) -> bool:
         return True
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
         # PyYAML would leave `1e-4` bare, which an untyped field then reads as a number.
         is_word = re.fullmatch(r"(?!(null|true|false|inf|infinity)$)[a-z/][\w/:. -]*", text, re.I)
-        style = None if is_word else '"'
+        style = None if is_word and text != "None" else '"'
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 

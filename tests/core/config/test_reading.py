@@ -38,8 +38,10 @@ def test_encodings_and_line_ends(parse, refusal, mark, encoding, end):
     [
         ("a:\n\tb: 1", "c.yaml:2: a tab"),
         ("a:\n  b: 1\n \tc: 1", "c.yaml:3: a tab"),
-        ("a: 1\nb:\t1", "c.yaml:2: a tab"),
-        ("a: 1\nb: 2\t# two", "c.yaml:2: a tab"),
+        ("a:\n\t- 1", "c.yaml:2: a tab"),
+        ("a:\n  - x\n\t\t\t- y", "c.yaml:3: a tab"),
+        ("a: |\n\ttext", "c.yaml:2: a tab"),
+        ('{\n\t"a": "1"\n\t"b": 2\n}', "c.yaml:3: not valid YAML"),
         ("a:\n  b:\xa01\n  c: 2", "c.yaml:2: a no-break"),
         ("a:\n\xa0\xa0b: 1", "c.yaml:2: a no-break"),
         ("a: text\xa0", "c.yaml:1: a no-break"),
