@@ -180,20 +180,28 @@ def hooks() -> Iterator[str]:
         yield from [f"## {heading}"] if heading else function_entry(getattr(hookspecs, name))
 
 
+def methods(cls: type, prefix: str) -> Iterator[str]:
+    for name, member in vars(cls).items():
+        if inspect.isfunction(member) and name[0] != "_":
+            yield from function_entry(member, prefix)
+
+
 def api() -> Iterator[str]:
     yield from ("## `run`", str(inspect.getdoc(hookloop.Run)))
     yield attributes_table(hookloop.Run, "run.")
-    for name, member in vars(hookloop.Run).items():
-        if inspect.isfunction(member) and name[0] != "_":
-            yield from function_entry(member, "run.")
+    yield from methods(hookloop.Run, "run.")
     yield "## The Python API"
-    for function in (hookloop.train, hookloop.evaluate):
+    for function in (hookloop.train, hookloop.evaluate, hookloop.sandbox):
         yield from function_entry(function, "hookloop.")
+    yield from ("### `hookloop.Sandbox`", str(inspect.getdoc(hookloop.Sandbox)))
+    yield attributes_table(hookloop.Sandbox, "box.")
+    yield from methods(hookloop.Sandbox, "box.")
     yield from ("### `hookloop.Task`", str(inspect.getdoc(hookloop.Task)))
     yield attributes_table(hookloop.Task)
     fields = ", ".join(field.name for field in attrs.fields(hookloop.Mean))
     yield from ("### `hookloop.Mean`", f"```python\nMean({fields})\n```")
     yield str(inspect.getdoc(hookloop.Mean))
+    yield from function_entry(hookloop.add_to_loss, "hookloop.")
     yield from ("### `hookloop.ConfigError`", str(inspect.getdoc(hookloop.ConfigError)))
 
 

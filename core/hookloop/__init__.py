@@ -1,6 +1,7 @@
 """A PyTorch training loop whose every event is a pluggy hook.
 
-What is exported here, with the hooks in `hookloop.hookspecs`, is the whole public API.
+The public API is what is exported here, in `hookloop.kit` and in `hookloop.testing`, with the hooks
+in `hookloop.hookspecs`.
 """
 
 import importlib
@@ -10,22 +11,38 @@ from hookloop._config.problems import ConfigError
 from hookloop._plugins.markers import hookimpl, hookspec
 
 if TYPE_CHECKING:
-    from hookloop._api import evaluate, train
-    from hookloop._metrics.mean import Mean
-    from hookloop._run import Run
-    from hookloop._task import Task
+    from hookloop._launch.api import evaluate, sandbox, train
+    from hookloop._launch.sandbox import Sandbox
+    from hookloop._launch.task import Task
+    from hookloop._loop.run import Run
+    from hookloop._metrics.mean import Mean, add_to_loss
 
-__all__ = ["ConfigError", "Mean", "Run", "Task", "evaluate", "hookimpl", "hookspec", "train"]
+__all__ = [
+    "ConfigError",
+    "Mean",
+    "Run",
+    "Sandbox",
+    "Task",
+    "add_to_loss",
+    "evaluate",
+    "hookimpl",
+    "hookspec",
+    "sandbox",
+    "train",
+]
 
 __version__ = "0.2.0"
 
 # These need torch, which takes seconds to import, so `hookloop --help` must not load them.
 _HOMES = {
     "Mean": "_metrics.mean",
-    "Run": "_run",
-    "Task": "_task",
-    "train": "_api",
-    "evaluate": "_api",
+    "add_to_loss": "_metrics.mean",
+    "Run": "_loop.run",
+    "Sandbox": "_launch.sandbox",
+    "Task": "_launch.task",
+    "train": "_launch.api",
+    "evaluate": "_launch.api",
+    "sandbox": "_launch.api",
 }
 
 if not TYPE_CHECKING:

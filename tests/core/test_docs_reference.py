@@ -11,7 +11,7 @@ import hookloop
 import support
 from hookloop import hookspecs
 from hookloop._config import layers, reader, tree
-from hookloop._recipe import load_recipe
+from hookloop._launch.recipe import load_recipe
 
 DOCS = support.ROOT / "docs"
 

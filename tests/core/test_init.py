@@ -9,7 +9,7 @@ from jsonschema import validate
 import support
 from hookloop._cli.main import main
 from hookloop._cli.schema import config_schema
-from hookloop._recipe import load_recipe
+from hookloop._launch.recipe import load_recipe
 from pages import follow
 
 

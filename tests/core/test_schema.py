@@ -22,7 +22,7 @@ from hookloop._config.descriptions import attribute_docs
 from hookloop._config.json_schema import options_schema, type_schema
 from hookloop._config.layers import load_tree
 from hookloop._config.problems import Problems
-from hookloop._recipe import load_recipe
+from hookloop._launch.recipe import load_recipe
 
 SAMPLES = sorted(support.ROOT.glob("sample_configs/**/*.yaml"))
 START = {"task": "task: support:Regression", "train": "train: {steps: 2}"}

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hookloop._ranks.shards import is_sharded, shard_beside
+from hookloop._distributed.shards import shard_beside
+from hookloop.kit import is_sharded
 
 
 def encode(value: object, where: str) -> Any:

@@ -14,11 +14,13 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from hookloop._checkpoints.encoding import decode, encode, same
 from hookloop._optim.optimizers import SPEED_OPTIONS
+from hookloop._optim.rates import step_quietly
 from hookloop._optim.schedules import FactorScheduler
-from hookloop._optim.updater import step_quietly
 
 
 class OptimizerState:
+    """Owns the settings with which an optimizer and its scheduler were built."""
+
     def __init__(
         self, model: nn.Module, optimizer: Optimizer, scheduler: LRScheduler | None
     ) -> None:
@@ -46,7 +48,7 @@ class OptimizerState:
             "scheduler": encode(scheduler, "the scheduler's state_dict()"),
         }
 
-    def gather(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         names = dict(enumerate(name for group in self._names() for name in group))
         whole = dict(self._optimizer.state_dict())
         whole["state"] = {names.get(key, key): value for key, value in whole["state"].items()}

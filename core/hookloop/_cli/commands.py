@@ -39,7 +39,7 @@ def train(argv: list[str]) -> int:
 
     if args.nproc not in (None, 1):
         from hookloop._cli.ranks import start_torchrun
-        from hookloop._recipe import load_recipe
+        from hookloop._launch.recipe import load_recipe
 
         config = load_recipe(args.config, args.overrides).config  # a mistake is reported once
         flags = ["--accept-changes"] * args.accept_changes
@@ -60,16 +60,17 @@ def check(argv: list[str]) -> None:
     args = _parser(check, takes_config=True).parse_args(argv)
 
     from hookloop._config.writer import to_yaml
-    from hookloop._defaults import Defaults
-    from hookloop._recipe import load_recipe
+    from hookloop._launch.defaults import DEFAULT_HOOKS
+    from hookloop._launch.recipe import load_recipe
 
     recipe = load_recipe(args.config, args.overrides)
     registry = recipe.registry
-    registry.supply_defaults(object.__new__(Defaults))  # to be listed, never called
     print(to_yaml(recipe.config.to_dict()))
     print("# Hooks, in the order of their calls:")  # as comments, so that the whole is a config
     for hook in dict.fromkeys([*hook_functions(), *registry.specs]):
         names = [impl.plugin_name + " (wraps)" * impl.wrapper for impl in registry.order(hook)]
+        if hook in DEFAULT_HOOKS and not registry.replaces(hook):
+            names.append("core")
         if names:
             print(f"#   {hook}: {', '.join(names)}")
 

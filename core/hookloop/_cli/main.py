@@ -20,7 +20,7 @@ from hookloop._cli.init import init
 from hookloop._cli.new_plugin import new_plugin
 from hookloop._cli.schema import schema
 from hookloop._config.problems import suggest
-from hookloop._notices import notices_shown
+from hookloop._launch.messages import messages_shown
 from hookloop._plugins.locate import distribution_of, installed
 
 COMMAND_GROUP = "hookloop.commands"
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors != "backslashreplace":
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, in any locale
     try:
-        with notices_shown():
+        with messages_shown():
             code = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except ConfigError as error:

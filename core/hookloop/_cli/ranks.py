@@ -17,8 +17,9 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from hookloop._config.schema import Config
-from hookloop._ranks.watchdog import OtherRankError, read_failure, tell_torchrun
-from hookloop._signals import SIGNALS, heeded_signals
+from hookloop._distributed.signals import SIGNALS
+from hookloop._distributed.watchdog import OtherRankError, read_failure, tell_torchrun
+from hookloop._launch.signals import heeded_signals
 
 logger = logging.getLogger("hookloop")
 

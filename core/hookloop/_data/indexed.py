@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from torch.utils.data import Dataset
 
 from hookloop._data.order import Order
-from hookloop._data.source import Batch, Batching, Position, announce_epoch
+from hookloop._data.randomness import seed_host
+from hookloop._data.source import Batching, Cursor, LoadedBatch, announce_epoch
 from hookloop._data.workers import in_workers, iterate
-from hookloop._random import seed_host
 
 T = TypeVar("T")
 _Request = tuple[int, list[int]]
@@ -24,6 +24,8 @@ def _in_bursts(items: Iterator[T]) -> Iterator[T]:
 
 
 class _Fetcher(Dataset[Any]):
+    """Loads and collates one batch under its own seed, in a worker or in the loop's process."""
+
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
         self._dataset = dataset
         self._collate = collate
@@ -43,6 +45,8 @@ class _Fetcher(Dataset[Any]):
 
 
 class Indexed:
+    """Owns an indexable dataset, which core shuffles, batches and shares among the ranks."""
+
     shards_itself = False
     readers = 0
 
@@ -53,19 +57,19 @@ class Indexed:
         self._fetcher = _Fetcher(dataset, collate)
         self._batching = batching
 
-    def steps_left(self, position: Position) -> int:
-        whole, rest = divmod(self._samples_left(position), self._batching.step_size)
+    def steps_left(self, cursor: Cursor) -> int:
+        whole, rest = divmod(self._samples_left(cursor), self._batching.step_size)
         return max(0, whole + (rest > 0 and not self._batching.drop_last))
 
-    def passes(self, position: Position) -> tuple[int, int]:
+    def passes(self, cursor: Cursor) -> tuple[int, int]:
         batching = self._batching
-        samples = min(batching.step_size, self._samples_left(position))
+        samples = min(batching.step_size, self._samples_left(cursor))
         shares = batching.share(samples), batching.share(samples, rank=0)
         mine, most = (math.ceil(len(share) / batching.batch_size) for share in shares)
         return mine, most
 
-    def _samples_left(self, position: Position) -> int:
-        return len(self._dataset) - int(position.get("sample", 0))
+    def _samples_left(self, cursor: Cursor) -> int:
+        return len(self._dataset) - int(cursor.get("sample", 0))
 
     def fixed_facts(self) -> dict[str, Any]:
         return {"the training data's samples": len(self._dataset)}
@@ -73,11 +77,11 @@ class Indexed:
     def carry_over(self, state: Any) -> None:
         pass
 
-    def batches(self, epoch: int, position: Position) -> Generator[Batch, None, None]:
+    def batches(self, epoch: int, cursor: Cursor) -> Generator[LoadedBatch, None, None]:
         batching = self._batching
         seed_host(batching.seed_at(epoch))
         announce_epoch(epoch, self._dataset)
-        plan, ahead = itertools.tee(_in_bursts(self._plan(epoch, position)))
+        plan, ahead = itertools.tee(_in_bursts(self._plan(epoch, cursor)))
         requests = (request for request, _ in ahead)
         loader: Iterable[Any] = map(self._fetcher.__getitem__, requests)
         if batching.workers:
@@ -85,16 +89,16 @@ class Indexed:
             loader = in_workers(self._fetcher, batching, keys=requests)
         with closing(iterate(loader)) as loaded:
             for (_, indices), facts in plan:
-                yield Batch(next(loaded), len(indices), *facts, indices=indices)
+                yield LoadedBatch(next(loaded), len(indices), *facts, indices=indices)
 
     def _plan(
-        self, epoch: int, position: Position
-    ) -> Iterator[tuple[_Request, tuple[bool, bool, Position]]]:
+        self, epoch: int, cursor: Cursor
+    ) -> Iterator[tuple[_Request, tuple[bool, bool, Cursor]]]:
         """A rank with no share of a step gets one batch of no samples, to keep its place by."""
         batching, length = self._batching, len(self._dataset)
         order = Order(length, batching.seed_at(epoch) if batching.shuffle else None)
-        done = position.get("sample", 0)
-        for steps_after in reversed(range(self.steps_left(position))):
+        done = cursor.get("sample", 0)
+        for steps_after in reversed(range(self.steps_left(cursor))):
             samples = min(batching.step_size, length - done)
             share = batching.share(samples)
             first, end, done = done + share.start, done + share.stop, done + samples

@@ -11,14 +11,16 @@ import torch
 from torch.utils.data import IterableDataset
 
 from hookloop._data.nested import count_samples
-from hookloop._data.source import Batch, Batching, Position, announce_epoch
+from hookloop._data.randomness import seed_host
+from hookloop._data.source import Batching, Cursor, LoadedBatch, announce_epoch
 from hookloop._data.workers import iterate
-from hookloop._random import seed_host
 
 _END = object()
 
 
 class Loader:
+    """Owns a loader of the user's, which batches, shuffles and shards by itself."""
+
     shards_itself = True
 
     def __init__(self, loader: Any, batching: Batching) -> None:
@@ -27,17 +29,17 @@ class Loader:
         self._streams = isinstance(getattr(loader, "dataset", None), IterableDataset)
         self.readers: int = getattr(loader, "num_workers", 0) if self._streams else 0
 
-    def steps_left(self, position: Position) -> int | None:
+    def steps_left(self, cursor: Cursor) -> int | None:
         if self._streams:
             return None  # the length is then an estimate
         try:
-            batches: int = len(self._loader) - position.get("batches", 0)
+            batches: int = len(self._loader) - cursor.get("batches", 0)
         except (TypeError, NotImplementedError):
             return None
         # Past its stated length a loader may have more: only a failed read ends it.
-        return math.ceil(max(batches, "batches" in position) / self._batching.accumulate)
+        return math.ceil(max(batches, "batches" in cursor) / self._batching.accumulate)
 
-    def passes(self, position: Position) -> tuple[int, int]:
+    def passes(self, cursor: Cursor) -> tuple[int, int]:
         return self._batching.accumulate, self._batching.accumulate
 
     def fixed_facts(self) -> dict[str, Any]:
@@ -49,45 +51,45 @@ class Loader:
         elif "generator" in state:
             self._loader.generator.set_state(state["generator"])
 
-    def batches(self, epoch: int, position: Position) -> Generator[Batch, None, None]:
+    def batches(self, epoch: int, cursor: Cursor) -> Generator[LoadedBatch, None, None]:
         loader, batching = self._loader, self._batching
         seed_host(batching.seed_at(epoch))
         sampler = getattr(loader, "batch_sampler", None)
         parts = [sampler, getattr(sampler, "sampler", None), getattr(loader, "sampler", None)]
         announce_epoch(epoch, loader, *parts, getattr(loader, "dataset", None))
-        self.carry_over(copy.deepcopy(position))
+        self.carry_over(copy.deepcopy(cursor))
         with closing(iterate(loader)) as source:
-            yield from self._cut(source, epoch, position)
+            yield from self._cut(source, epoch, cursor)
 
-    def _cut(self, source: Iterator[Any], epoch: int, position: Position) -> Iterator[Batch]:
-        batching, done, at_start = self._batching, position.get("batches", 0), self._generator()
+    def _cut(self, source: Iterator[Any], epoch: int, cursor: Cursor) -> Iterator[LoadedBatch]:
+        batching, done, at_start = self._batching, cursor.get("batches", 0), self._generator()
 
         def read(index: int) -> Any:
             seed_host(batching.seed_at(epoch, batching.rank, index))
             return next(source, _END)
 
-        for index in range(0 if "state" in position else done):
+        for index in range(0 if "state" in cursor else done):
             read(index)
         ahead = read(done)
         for taken in itertools.count(1):
             if (data := ahead) is _END:
                 return
             if ends_step := taken % batching.accumulate == 0:
-                position = {"batches": done + taken, **at_start, **self._snapshot()}
+                cursor = {"batches": done + taken, **at_start, **self._snapshot()}
             # One batch ahead, because only a failed read tells that the epoch is over.
             ahead = read(done + taken)
             if ahead is _END:
-                position = {"carried": self._generator() | self._snapshot()}
-                yield Batch(data, count_samples(data), True, True, position)
+                cursor = {"carried": self._generator() | self._snapshot()}
+                yield LoadedBatch(data, count_samples(data), True, True, cursor)
             else:
-                yield Batch(data, count_samples(data), ends_step, False, position, ahead)
+                yield LoadedBatch(data, count_samples(data), ends_step, False, cursor, ahead)
 
-    def _snapshot(self) -> Position:
+    def _snapshot(self) -> Cursor:
         if self._batching.resumable and hasattr(self._loader, "state_dict"):
             return {"state": copy.deepcopy(self._loader.state_dict())}
         return {}
 
-    def _generator(self) -> Position:
+    def _generator(self) -> Cursor:
         """A DataLoader's own generator shuffles each epoch from where the last one left it."""
         generator = getattr(self._loader, "generator", None)
         return (

@@ -12,6 +12,8 @@ _ROUNDS = 6
 
 
 class Order:
+    """Owns one epoch's permutation of the samples."""
+
     def __init__(self, length: int, key: int | None) -> None:
         """With no `key`, the samples keep their own order."""
         self._length = length

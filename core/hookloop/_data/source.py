@@ -5,18 +5,20 @@ from typing import Any, NamedTuple, Protocol
 
 import attrs
 
-from hookloop._random import derive_seed
+from hookloop._data.randomness import derive_seed
 
-Position = dict[str, Any]
-"""A place in an epoch, as plain values. Empty at the start of a run."""
+Cursor = dict[str, Any]
+"""A place in an epoch's data, as plain values. It is empty at the start of a run."""
 
 
-class Batch(NamedTuple):
+class LoadedBatch(NamedTuple):
+    """A batch as its source made it, with its place in the step and the epoch."""
+
     data: Any
     samples: int | None
     ends_step: bool
     ends_epoch: bool
-    position: Position
+    cursor: Cursor
     """Where to carry on after this batch's step: in the next epoch, if this one ends."""
     following: Any = None
     """The next batch, where it has been read already."""
@@ -51,23 +53,25 @@ class Batching:
 
 
 class Source(Protocol):
+    """Owns one split's data, and makes this rank's batches from any cursor on."""
+
     shards_itself: bool
     readers: int
     """The workers that each run through a stream of their own, and take turns."""
 
-    def passes(self, position: Position) -> tuple[int, int]:
-        """The most batches that the step at `position` can have: on this rank, and on any."""
+    def passes(self, cursor: Cursor) -> tuple[int, int]:
+        """The most batches that the step at `cursor` can have: on this rank, and on any."""
 
-    def steps_left(self, position: Position) -> int | None:
-        """The steps from `position` to the epoch's end, if that can be known."""
+    def steps_left(self, cursor: Cursor) -> int | None:
+        """The steps from `cursor` to the epoch's end, if that can be known."""
 
     def fixed_facts(self) -> dict[str, Any]:
-        """What must stay as it is for a position to mean the same in another launch."""
+        """What must stay as it is for a cursor to mean the same in another launch."""
 
     def carry_over(self, state: Any) -> None:
-        """On a resume between epochs: takes the `carried` entry of the last one's position."""
+        """On a resume between epochs: takes the `carried` entry of the last one's cursor."""
 
-    def batches(self, epoch: int, position: Position) -> Generator[Batch, None, None]: ...
+    def batches(self, epoch: int, cursor: Cursor) -> Generator[LoadedBatch, None, None]: ...
 
 
 def announce_epoch(epoch: int, *listeners: object) -> None:

@@ -15,32 +15,34 @@ from torch.utils.data import (
 )
 
 from hookloop._config.problems import ConfigError
+from hookloop._config.schema import Config
 from hookloop._data import nested
-from hookloop._data.feed import Feed
 from hookloop._data.indexed import Indexed
 from hookloop._data.loader import Loader
 from hookloop._data.source import Batching, Source
 from hookloop._data.stream import Stream
-from hookloop._ranks.group import Ranks
-from hookloop._run import Run
+from hookloop._distributed.topology import Topology
+from hookloop._plugins.registry import Hooks
 
 logger = logging.getLogger("hookloop")
 
 
-def build_feeds(run: Run, ranks: Ranks, *, resumable: bool) -> dict[str, Feed]:
-    train = run.config.train
-    share = math.ceil(train.batch_size / run.world_size)
+def build_sources(
+    hooks: Hooks, config: Config, topology: Topology, *, pin_memory: bool, resumable: bool
+) -> dict[str, Source]:
+    train = config.train
+    share = math.ceil(train.batch_size / topology.data_size)
     batch_size = min(train.micro_batch_size or share, share)
-    eval_size = run.config.eval.batch_size or batch_size
+    eval_size = config.eval.batch_size or batch_size
     evaluation = Batching(
         split="",
-        seed=run.config.run.seed,
-        step_size=eval_size * run.world_size,
+        seed=config.run.seed,
+        step_size=eval_size * topology.data_size,
         batch_size=eval_size,
         workers=train.workers,
-        pin_memory=run.device.type == "cuda",
-        rank=run.rank,
-        world_size=run.world_size,
+        pin_memory=pin_memory,
+        rank=topology.data_rank,
+        world_size=topology.data_size,
     )
     training = attrs.evolve(
         evaluation,
@@ -51,26 +53,26 @@ def build_feeds(run: Run, ranks: Ranks, *, resumable: bool) -> dict[str, Feed]:
         drop_last=train.drop_last,
         resumable=resumable,
     )
-    feeds = {}
-    datasets = _datasets(run)
-    _require_same("splits", list(datasets), ranks)
+    sources = {}
+    datasets = _datasets(hooks)
+    _require_same("splits", list(datasets), topology)
     validates = any(split.partition("/")[0] == "val" for split in datasets)
-    if run.config.eval.every is not None and not validates and run.rank == 0:
+    if config.eval.every is not None and not validates and topology.rank == 0:
         logger.warning("eval.every is set, but build_dataset returned nothing for 'val'")
     for split, dataset in datasets.items():
         batching = attrs.evolve(training if split == "train" else evaluation, split=split)
-        source = _source(run, dataset, batching)
-        _require_same(f"'{split}' data", source.shards_itself or source.fixed_facts(), ranks)
-        if set(ranks.gather(source.steps_left({}))) == {0}:
+        source = _source(hooks, dataset, batching)
+        _require_same(f"'{split}' data", source.shards_itself or source.fixed_facts(), topology)
+        if set(topology.gather(source.steps_left({}))) == {0}:
             fix = "Lower train.batch_size, or unset train.drop_last."
             fix = fix if batching.drop_last else "Give it samples, or return None for the split."
             raise ConfigError(f"the '{split}' data is too short for a single batch. {fix}")
-        feeds[split] = Feed(split, source, run.device, ranks)
-    return feeds
+        sources[split] = source
+    return sources
 
 
-def _require_same(what: str, facts: object, ranks: Ranks) -> None:
-    found = ranks.gather(facts)
+def _require_same(what: str, facts: object, topology: Topology) -> None:
+    found = topology.gather(facts)
     for rank, other in enumerate(found):
         if other != found[0]:
             raise ConfigError(
@@ -79,10 +81,10 @@ def _require_same(what: str, facts: object, ranks: Ranks) -> None:
             )
 
 
-def _datasets(run: Run) -> dict[str, Any]:
+def _datasets(hooks: Hooks) -> dict[str, Any]:
     datasets: dict[str, Any] = {}
     for split in ("train", "val", "test"):
-        found = run.hook.build_dataset(split=split)
+        found = hooks.build_dataset(split=split)
         if split == "train" and (found is None or isinstance(found, Mapping)):
             kind = "None" if found is None else "a mapping"
             raise ConfigError(f"build_dataset returned {kind} for 'train'. Return one dataset.")
@@ -93,9 +95,9 @@ def _datasets(run: Run) -> dict[str, Any]:
     return {split: dataset for split, dataset in datasets.items() if dataset is not None}
 
 
-def _source(run: Run, dataset: Any, batching: Batching) -> Source:
+def _source(hooks: Hooks, dataset: Any, batching: Batching) -> Source:
     split = batching.split
-    loader = run.hook.build_loader(split=split, dataset=dataset)
+    loader = hooks.build_loader(split=split, dataset=dataset)
     is_stream = isinstance(dataset, IterableDataset)
     is_indexable = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
     if loader is None and not isinstance(dataset, DataLoader) and (is_stream or is_indexable):
@@ -104,13 +106,13 @@ def _source(run: Run, dataset: Any, batching: Batching) -> Source:
                 "train.accumulate is for a loader of your own. For a dataset, set train.batch_size "
                 "to the samples of a step and train.micro_batch_size to those of a forward pass."
             )
-        collate = run.hook.build_collate(split=split) or nested.collate
+        collate = hooks.build_collate(split=split) or nested.collate
         if not is_stream:
             return Indexed(dataset, collate, batching)
-        if batching.step_size < run.world_size:
+        if batching.step_size < (ranks := batching.world_size):
             raise ConfigError(
-                f"train.batch_size is {batching.step_size}, so some of the {run.world_size} ranks "
-                f"would never read their stream. The nearest size that works is {run.world_size}."
+                f"train.batch_size is {batching.step_size}, so some of the {ranks} ranks "
+                f"would never read their stream. The nearest size that works is {ranks}."
             )
         if split == "train":
             _say_limits("a stream, so it shuffles and shards itself", dataset)
@@ -126,8 +128,8 @@ def _source(run: Run, dataset: Any, batching: Batching) -> Source:
         batches = f"{batching.accumulate} batch{'es' if batching.accumulate > 1 else ''} a step"
         sizes = f"{batches}, whatever train.batch_size says"
         _say_limits(f"a loader, so it batches, shuffles and shards itself ({sizes})", loader)
-    if run.world_size > 1 and run.rank == 0:
-        _warn_of_sampler(split, loader, run.world_size)
+    if batching.world_size > 1 and batching.rank == 0:
+        _warn_of_sampler(split, loader, batching.world_size)
     return Loader(loader, batching)
 
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from hookloop._data.source import Batch, Batching, Position, announce_epoch
+from hookloop._data.randomness import seed_host
+from hookloop._data.source import Batching, Cursor, LoadedBatch, announce_epoch
 from hookloop._data.workers import in_workers, iterate
-from hookloop._random import seed_host
 
 
 class _Share(NamedTuple):
@@ -19,21 +19,23 @@ class _Share(NamedTuple):
 
     batches: list[tuple[Any, int]]
     reader: int
-    progress: Position
+    progress: Cursor
 
 
 class _Reader(IterableDataset[_Share | None]):
-    def __init__(self, stream: "Stream", epoch: int, position: Position) -> None:
+    """Reads the stream a step at a time, in a worker or in the loop's process."""
+
+    def __init__(self, stream: "Stream", epoch: int, cursor: Cursor) -> None:
         self._stream = stream
         self._epoch = epoch
-        self._position = position
+        self._cursor = cursor
 
     def __iter__(self) -> Iterator[_Share | None]:
         stream, batching = self._stream, self._stream.batching
         worker = get_worker_info()
         reader = worker.id if worker else 0
-        progress = self._position.get("readers", {}).get(str(reader), {})
-        if reader < self._position.get("next", 0):
+        progress = self._cursor.get("readers", {}).get(str(reader), {})
+        if reader < self._cursor.get("next", 0):
             yield None  # a DataLoader always asks worker 0 first: pass until the turn is right
         if progress.get("dry"):
             return
@@ -58,6 +60,8 @@ class _Reader(IterableDataset[_Share | None]):
 
 
 class Stream:
+    """Owns an IterableDataset, which shuffles and shards by itself, and which core batches."""
+
     shards_itself = True
 
     def __init__(
@@ -68,10 +72,10 @@ class Stream:
         self.batching = batching
         self.readers = batching.workers
 
-    def steps_left(self, position: Position) -> None:
+    def steps_left(self, cursor: Cursor) -> None:
         return None
 
-    def passes(self, position: Position) -> tuple[int, int]:
+    def passes(self, cursor: Cursor) -> tuple[int, int]:
         batching = self.batching
         most = math.ceil(len(batching.share(batching.step_size, rank=0)) / batching.batch_size)
         return most, most
@@ -79,7 +83,7 @@ class Stream:
     def fixed_facts(self) -> dict[str, Any]:
         return {"the training stream's workers": self.batching.workers}
 
-    def snapshot(self) -> Position:
+    def snapshot(self) -> Cursor:
         if self.batching.resumable and hasattr(self.dataset, "state_dict"):
             return {"state": copy.deepcopy(self.dataset.state_dict())}
         return {}
@@ -88,28 +92,28 @@ class Stream:
         if "state" in state:
             self.dataset.load_state_dict(state["state"])
 
-    def batches(self, epoch: int, position: Position) -> Generator[Batch, None, None]:
+    def batches(self, epoch: int, cursor: Cursor) -> Generator[LoadedBatch, None, None]:
         batching = self.batching
         seed_host(batching.seed_at(epoch))
         announce_epoch(epoch, self.dataset)
-        reader = _Reader(self, epoch, position)
+        reader = _Reader(self, epoch, cursor)
         with closing(iterate(in_workers(reader, batching) if batching.workers else reader)) as read:
-            yield from self._cut(filter(None, read), position)
+            yield from self._cut(filter(None, read), cursor)
 
-    def _cut(self, shares: Iterator[_Share], position: Position) -> Iterator[Batch]:
-        workers, readers = self.batching.workers, position.get("readers", {})
+    def _cut(self, shares: Iterator[_Share], cursor: Cursor) -> Iterator[LoadedBatch]:
+        workers, readers = self.batching.workers, cursor.get("readers", {})
         ahead = next(shares, None)
         while (share := ahead) is not None:
             for data, samples in share.batches[:-1]:
-                yield Batch(data, samples, False, False, position)
+                yield LoadedBatch(data, samples, False, False, cursor)
             # One step ahead, because only a failed read tells that the epoch is over.
             ahead = next(shares, None)
             data, samples = share.batches[-1]
             if ahead is None:
                 # What the stream carries into its next epoch. Workers' copies carry nothing.
-                position = {} if workers else {"carried": self.snapshot()}
-                yield Batch(data, samples, True, True, position)
+                cursor = {} if workers else {"carried": self.snapshot()}
+                yield LoadedBatch(data, samples, True, True, cursor)
             else:
                 readers = {**readers, str(share.reader): share.progress}
-                position = {"readers": readers, "next": (share.reader + 1) % max(workers, 1)}
-                yield Batch(data, samples, True, False, position, ahead.batches[0][0])
+                cursor = {"readers": readers, "next": (share.reader + 1) % max(workers, 1)}
+                yield LoadedBatch(data, samples, True, False, cursor, ahead.batches[0][0])

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from hookloop._config.problems import ConfigError
 from hookloop._data.source import Batching
-from hookloop._signals import SIGNALS
+from hookloop._distributed.signals import SIGNALS
 
 
 def in_workers(

@@ -12,14 +12,16 @@ _BLOCK = 1 << 16
 
 
 class MetricsLog:
+    """Owns the open file, to which it appends rows."""
+
     def __init__(self, path: Path) -> None:
         self._file = open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b")  # noqa: SIM115
         self._file.seek(0, os.SEEK_END)
         self._last_step: int | None = None
 
-    def write(self, step: int, figures: Mapping[str, float]) -> None:
-        """Figures that come after their step's row join that row."""
-        entries = {name: _json_number(value) for name, value in figures.items()}
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Metrics that come after their step's row join that row."""
+        entries = {name: _json_number(value) for name, value in metrics.items()}
         if step == self._last_step:
             self._file.seek(-len(b"}\n"), os.SEEK_END)
             line = ", " + json.dumps(entries).removeprefix("{")

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Mapping
+from typing import Any
 
 import attrs
 from torch import Tensor
@@ -18,6 +19,29 @@ class Mean:
 
     value: Tensor | float
     weight: Tensor | float
+
+
+LossResult = Tensor | Mean | Mapping[str, Tensor | Mean | float]
+
+
+def add_to_loss(result: LossResult, term: Tensor, name: str | None = None) -> LossResult:
+    """Returns what `compute_loss` returned, with `term` added to its loss.
+
+    It is for a wrapper of that hook: `return add_to_loss((yield), penalty)`. The term gets the
+    loss's weight, and with a `name` it is also logged on its own, as `train/NAME` and `val/NAME`.
+    """
+    check_scalar(name or "term", term)
+    entries: dict[str, Any] = dict(result) if isinstance(result, Mapping) else {"loss": result}
+    if name in entries:
+        raise ValueError(f"compute_loss has returned '{name}' already. Use another name.")
+    loss = _with_loss(entries)["loss"]
+    if isinstance(loss, Mean):
+        entries["loss"], entry = Mean(loss.value + term, loss.weight), Mean(term, loss.weight)
+        entries |= {name: entry} if name else {}
+    else:
+        entries["loss"] = loss + term
+        entries |= {name: term} if name else {}
+    return entries if name or isinstance(result, Mapping) else entries["loss"]
 
 
 def check_scalar(name: str, value: object) -> None:
@@ -56,6 +80,10 @@ def read_result(result: object, samples: int | None) -> dict[str, Mean]:
         raise TypeError("compute_loss returned None. Return a tensor, a Mean or a mapping of them.")
     if isinstance(result, Tensor) or not isinstance(result, Mapping):
         return {"loss": as_mean("loss", result, samples)}
+    return {name: as_mean(name, value, samples) for name, value in _with_loss(result).items()}
+
+
+def _with_loss(result: Mapping[str, Any]) -> Mapping[str, Any]:
     if "loss" not in result:
         raise ValueError(f"compute_loss returned {list(result)}, with no 'loss' among them.")
-    return {name: as_mean(name, value, samples) for name, value in result.items()}
+    return result

@@ -52,7 +52,10 @@ def means(totals: Totals) -> dict[str, float]:
 
 
 class Sums:
-    """Terms are added in order, in double precision, so when they are read changes no bit."""
+    """Owns a weighted sum for each name.
+
+    Terms are added in order and in double precision, so the moment of reading changes no bit.
+    """
 
     def __init__(self) -> None:
         self._totals: Totals = {}

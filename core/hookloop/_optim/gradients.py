@@ -7,66 +7,79 @@ each loss goes backward times its own weight, and the sum is divided once at the
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
+from hookloop._distributed.reduction import Reduction
 from hookloop._metrics.mean import Mean, check_weight
 from hookloop._metrics.sums import keep, read_all
-from hookloop._optim.precision import Precision
-from hookloop._ranks.reduction import Reduction
-from hookloop._ranks.shards import is_sharded, local
-from hookloop._run import Run
+from hookloop._optim.loss_scale import LossScale
+from hookloop.kit import is_sharded, local_shard
 
 _HALF = (torch.float16, torch.bfloat16)
+_NOTHING = nullcontext()
 
 
 class Gradients:
-    def __init__(self, run: Run, precision: Precision, reduction: Reduction | None) -> None:
+    """Owns the gradients of some optimizers' parameters, with the loss and weight behind them."""
+
+    def __init__(
+        self,
+        optimizers: Sequence[Optimizer],
+        *,
+        backward: Callable[..., object],
+        scale: LossScale,
+        reduction: Reduction | None,
+        device: torch.device,
+        usual_weight: float,
+    ) -> None:
+        """`backward` fires that hook, and `reduction` is None on one rank."""
         self.loss = self.weight = self.norm = 0.0
-        self.unit: float = run.config.train.batch_size
-        """The last step's weight. Dividing by it keeps fp16 gradients near their final size."""
-        self._run = run
-        self._precision = precision
+        self.usual_weight = usual_weight
+        """The last update's weight. Dividing by it keeps fp16 gradients near their final size."""
+        self._optimizers = optimizers
+        self._backward = backward
+        self._scale = scale
         self._reduction = reduction
+        self._device = device
         self._terms: list[Any] = []
-        """Each batch's loss, then its weight."""
+        """On one rank: each batch's loss, followed by its weight."""
         self._weighted = reduction is not None
-        if reduction is not None:
-            reduction.local_sums = self._local_sums
+        """Whether the update has several batches. A single one is its own mean."""
 
-    def syncing(self, *, last: bool) -> AbstractContextManager[object]:
-        return self._reduction.syncing(last=last) if self._reduction else nullcontext()
+    def accumulating(self, *, sync: bool) -> AbstractContextManager[object]:
+        """Encloses a batch's forward and backward pass. `sync` marks the update's last batch."""
+        self._weighted |= not sync
+        return self._reduction.syncing(last=sync) if self._reduction else _NOTHING
 
-    def backward(self, loss: Mean, *, alone: bool) -> None:
-        """`alone` says that the step has no other batch on this rank."""
-        value, weight, factor = loss.value, loss.weight, self._precision.loss_scale
+    def backward(self, loss: Mean) -> None:
+        value, weight, factor = loss.value, loss.weight, self._scale.value
         differentiable = isinstance(value, Tensor) and value.requires_grad
-        self._weighted = not alone or self._reduction is not None
         if self._weighted or not differentiable:
             # A weight of zero must be known now: its NaNs would spoil the other batches' sum.
             weight = float(keep(weight))
             check_weight("loss", weight)
-            factor *= weight / self.unit
+            factor *= weight / self.usual_weight
         if not isinstance(weight, Tensor) and weight == 0:
             if self._reduction is not None:
                 self._reduction.backward_nothing(value)
             return
         if not (isinstance(value, Tensor) and differentiable):
             raise ValueError("the loss has no gradient. Return a tensor that is not detached.")
-        self._terms += keep(value), keep(weight)
-        if factor != 1:
-            value = _wide(value) * factor
-        if self._reduction is not None:
-            self._reduction.note_backward(value)
-        self._run.hook.backward(loss=value)
+        if self._reduction is None:
+            self._terms += keep(value), keep(weight)
+        else:
+            self._reduction.note_backward(_wide(value), float(weight))
+        self._backward(loss=value if factor == 1 else _wide(value) * factor)
 
-    def finish(self) -> None:
+    def reduce(self) -> None:
         """Measures the sum, with the step's one read from the device, and divides it."""
-        factor = 1 / self._precision.loss_scale
+        factor = 1 / self._scale.value
         if self._reduction is None:
             gradients = self._gradients()
             read, terms = read_all(self._terms + _norms(gradients)), len(self._terms)
@@ -79,14 +92,14 @@ class Gradients:
             self._reduction.settle(extra)
             gradients = self._gradients()
             factor *= self._reduction.divisor
-        self._terms = []
+        self._terms, weighted, self._weighted = [], self._weighted, self._reduction is not None
         check_weight("loss", self.weight)
         if self.weight == 0:
             self.loss = self.norm = 0.0
             self.clear()
             return
-        if self._weighted:
-            factor *= self.unit / self.weight
+        if weighted:
+            factor *= self.usual_weight / self.weight
         self.loss, self.norm = total / self.weight, norm * factor
         _multiply(gradients, factor)
 
@@ -95,7 +108,7 @@ class Gradients:
         return math.isfinite(self.loss) and math.isfinite(self.norm)
 
     def measure_again(self) -> None:
-        """After plugins have had the gradients."""
+        """Takes the norm anew, after plugins have had the chance to change the gradients."""
         if self._reduction is None:
             norm = _joined(read_all(_norms(self._gradients())))
         else:
@@ -117,7 +130,7 @@ class Gradients:
 
     def parameters(self) -> list[Tensor]:
         parameters = []
-        for optimizer in self._run.optimizers:
+        for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 parameters += group["params"]
         return parameters
@@ -125,25 +138,18 @@ class Gradients:
     def _gradients(self) -> list[Tensor]:
         return [gradient for p in self.parameters() if (gradient := p.grad) is not None]
 
-    def _local_sums(self) -> Tensor:
-        sums = torch.zeros(2, device=self._run.device)
-        values, weights = self._terms[::2], self._terms[1::2]
-        sums[0] = sum(_wide(value) * weight for value, weight in zip(values, weights, strict=True))
-        sums[1] = sum(weights)
-        return sums
-
     def _norm_of_kind(self, sharded: bool) -> Tensor:
-        chosen = [local(g) for g in self._gradients() if is_sharded(g) == sharded]
-        norms = [norm.to(self._run.device) for norm in _norms(chosen)]
+        chosen = [local_shard(g) for g in self._gradients() if is_sharded(g) == sharded]
+        norms = [norm.to(self._device) for norm in _norms(chosen)]
         if not norms:
-            return torch.zeros((), device=self._run.device)
+            return torch.zeros((), device=self._device)
         norm: Tensor = torch.linalg.vector_norm(torch.stack(norms))
         return norm
 
 
 def _multiply(gradients: Sequence[Tensor], factor: float) -> None:
     if gradients and factor != 1:
-        torch._foreach_mul_([local(gradient) for gradient in gradients], factor)
+        torch._foreach_mul_([local_shard(gradient) for gradient in gradients], factor)
 
 
 def _wide(loss: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from hookloop._config.schema import DEFAULT_USE
 from hookloop._config.tree import Node, Text
 from hookloop._config.writer import plain_options
 from hookloop._plugins.locate import locate
-from hookloop._ranks.shards import is_sharded
+from hookloop.kit import is_sharded
 
 SPEED_OPTIONS = ("fused", "foreach", "capturable", "differentiable")
 
@@ -29,6 +29,8 @@ _TORCH = {
 
 @attrs.frozen
 class _Group:
+    """One entry of `optimizer.groups`."""
+
     patterns: list[str]
     options: dict[str, Any]
     node: Node
@@ -36,6 +38,8 @@ class _Group:
 
 @attrs.frozen
 class OptimizerRecipe:
+    """Owns the validated `optimizer` section, from which it builds the optimizer for a model."""
+
     use: str
     _cls: Any
     _options: dict[str, Any]

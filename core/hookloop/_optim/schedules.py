@@ -150,6 +150,8 @@ class FactorScheduler(LRScheduler):
 
 @attrs.frozen
 class ScheduleRecipe:
+    """Owns the validated `schedule` section, from which it builds an optimizer's scheduler."""
+
     use: str
     _target: Any
     _options: dict[str, Any]

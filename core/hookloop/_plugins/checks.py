@@ -10,6 +10,7 @@ from hookloop._config.options import option_fields
 from hookloop._config.problems import Problems, closest, suggest
 from hookloop._plugins import wrappers
 from hookloop._plugins.lightning_hooks import COUNTERPARTS
+from hookloop._plugins.locate import PLUGIN_GROUP, installed
 from hookloop._plugins.plugin import Method, Plugin
 
 TASK_HOOKS = ("build_dataset", "build_model", "compute_loss")
@@ -20,6 +21,8 @@ _NO_RESULT = ("init_distributed", "backward", "optimizer_step", "evaluate")
 
 @attrs.frozen
 class Spec:
+    """What a hook offers to its implementations, and expects of them."""
+
     name: str
     arguments: tuple[str, ...]
     replaceable: bool
@@ -67,6 +70,29 @@ def check_replacements(
         if missing := ", ".join(name for name in TASK_HOOKS if name not in [*owners, *unmarked]):
             message = f"a task must implement {missing}. Add that, marked with @hookimpl."
             problems.add(task.error(message))
+
+
+def check_requirements(plugins: Sequence[Plugin], problems: Problems) -> None:
+    """A plugin lists the classes of the plugins that it needs in `required_plugins`."""
+    for plugin in plugins:
+        own = type(plugin.instance)
+        required = inspect.getattr_static(own, "required_plugins", ())
+        if not isinstance(required, tuple | list) or not all(map(inspect.isclass, required)):
+            fix = "Write `required_plugins: ClassVar = (OtherPlugin,)`."
+            problems.add(plugin.error(f"{own.__name__}.required_plugins must list classes. {fix}"))
+            continue
+        for cls in required:
+            if not any(isinstance(other.instance, cls) for other in plugins):
+                use = f"{cls.__module__}:{cls.__qualname__}"
+                package = cls.__module__.partition(".")[0]
+                names = [
+                    entry.name
+                    for entry in installed(PLUGIN_GROUP)
+                    if entry.module.partition(".")[0] == package and entry.attr == cls.__name__
+                ]
+                how = f"`{names[0]}:`" if names else f"an entry with `use: {use}`"
+                message = f"{own.__name__} needs the plugin {cls.__name__}. Add {how} to `plugins`."
+                problems.add(plugin.error(message))
 
 
 def _mistakes(plugin: Plugin, method: Method, specs: Mapping[str, Spec]) -> Iterator[str]:

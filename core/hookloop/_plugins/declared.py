@@ -22,6 +22,8 @@ _RESERVED_NAMES = ("task", "core")
 
 
 class Declarations:
+    """Owns the task and the plugins, in their order, with the options that each resolved to."""
+
     def __init__(
         self,
         tree: Node,

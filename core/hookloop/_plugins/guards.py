@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, NamedTuple
 
 from hookloop._plugins.plugin import Plugin
 
@@ -13,12 +13,22 @@ _NOTE = "Raised by plugin"
 _CLEAN_UP = ("on_error", "on_run_end")
 
 
+class Call(NamedTuple):
+    """One plugin's implementation of one hook."""
+
+    plugin: Plugin
+    hook: str
+
+
 class Guards:
+    """Owns the record of which plugins' code is running, and of which has raised."""
+
     def __init__(self) -> None:
-        self.current: Plugin | None = None
-        """The plugin whose code is running."""
-        self.culprit: tuple[Plugin, str] | None = None
-        """The plugin and the hook that raised last."""
+        self.calls: list[Call] = []
+        """The implementations that are running, outermost first. A wrapper that has yielded is
+        not running."""
+        self.culprit: Call | None = None
+        """The implementation that raised last."""
         self.clean_up_errors: list[BaseException] = []
         """Raised in hooks that must reach every plugin, and so held back until they have."""
         self.timers: list[Callable[[str, str, float], object]] = []
@@ -26,11 +36,18 @@ class Guards:
         self._nested = 0.0
         """The seconds that the call being timed has spent in other implementations."""
 
+    @property
+    def current(self) -> Plugin | None:
+        """The plugin whose code is running."""
+        return self.calls[-1].plugin if self.calls else None
+
     def plain(self, plugin: Plugin, hook: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        call, calls = Call(plugin, hook), self.calls
+
         def guarded(*args: object) -> object:
             if plugin.failed and hook != "on_run_end":
                 return None
-            outer, self.current = self.current, plugin
+            calls.append(call)
             try:
                 if self.timers:
                     return self._timed(plugin, hook, function, *args)
@@ -40,14 +57,14 @@ class Guards:
                     raise
                 return None
             finally:
-                self.current = outer
+                calls.pop()
 
         return guarded
 
     def wrapper(
         self, plugin: Plugin, hook: str, function: Callable[..., Any], *, has_result: bool
     ) -> Callable[..., Any]:
-        observes = plugin.observes
+        call, calls, observes = Call(plugin, hook), self.calls, plugin.observes
 
         def timed(resume: Callable[[Any], object], value: object) -> object:
             return self._timed(plugin, hook, _advance, resume, value)
@@ -56,7 +73,7 @@ class Guards:
             if plugin.failed and hook != "on_run_end":
                 return (yield)
             wrapper = function(*args)
-            outer, self.current = self.current, plugin
+            calls.append(call)
             try:
                 if (timed if self.timers else _advance)(wrapper.send, None) is not _YIELDED:
                     raise RuntimeError("the wrapper ended without a yield. It must yield once.")
@@ -65,7 +82,7 @@ class Guards:
                     raise
                 wrapper = None
             finally:
-                self.current = outer
+                calls.pop()
             if wrapper is None:
                 return (yield)
 
@@ -75,7 +92,7 @@ class Guards:
             except BaseException as error:
                 inner_error = error
 
-            self.current = plugin
+            calls.append(call)
             advance = timed if self.timers else _advance
             try:
                 if inner_error is None:
@@ -94,7 +111,7 @@ class Guards:
                 if error is inner_error or not self._absorb(plugin, hook, error):
                     raise
             finally:
-                self.current = outer
+                calls.pop()
             if inner_error is not None:
                 raise inner_error  # an observer cannot swallow a failure
             return result
@@ -122,7 +139,7 @@ class Guards:
                 logger.warning(message, plugin.name, hook, exc_info=error)
                 return True
             if isinstance(error, Exception):
-                self.culprit = plugin, hook
+                self.culprit = Call(plugin, hook)
                 error.add_note(f"{_NOTE} '{plugin.name}' in {hook}.")
         if hook in _CLEAN_UP:
             self.clean_up_errors.append(error)

@@ -24,6 +24,8 @@ PLUGIN_GROUP = "hookloop"
 
 @attrs.frozen
 class Located:
+    """What a `use` names, and where it was found."""
+
     target: Any
     use: str
     """The spelling that finds the same thing from any folder."""

@@ -14,6 +14,8 @@ from hookloop._plugins.markers import PROJECT
 
 @attrs.frozen
 class Method:
+    """One method of a plugin, with its hook marks."""
+
     name: str
     function: Callable[..., Any]
     options: dict[str, Any] | None
@@ -29,6 +31,8 @@ class Method:
 
 @attrs.define(eq=False)
 class Plugin:
+    """Owns one plugin's instance, with its name and how it was declared."""
+
     name: str
     instance: Any
     declared: Node | None = None

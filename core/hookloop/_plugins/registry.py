@@ -11,7 +11,7 @@ import pluggy
 from hookloop import hookspecs
 from hookloop._config.options import describe_error
 from hookloop._config.problems import Problems, suggest
-from hookloop._plugins.checks import Spec, check_plugin, check_replacements
+from hookloop._plugins.checks import Spec, check_plugin, check_replacements, check_requirements
 from hookloop._plugins.guards import Guards
 from hookloop._plugins.markers import PROJECT
 from hookloop._plugins.plugin import Plugin
@@ -53,6 +53,8 @@ class Hooks:
 
 
 class Registry:
+    """Owns the plugins of a launch, and the pluggy manager that calls them."""
+
     def __init__(self, plugins: Sequence[Plugin], problems: Problems) -> None:
         """Checks `plugins`, and registers them if `problems` is still empty after that."""
         self.plugins = list(plugins)
@@ -69,6 +71,7 @@ class Registry:
         for plugin in plugins:
             check_plugin(plugin, self.specs, problems)
         check_replacements(plugins, self.specs, problems)
+        check_requirements(plugins, problems)
         if not problems:
             for plugin in reversed(plugins):  # pluggy calls the last one registered first
                 self._register(plugin)
@@ -104,13 +107,17 @@ class Registry:
             setattr(holder, method.name, guard)
         self._manager.register(holder, plugin.name)
 
-    def supply_defaults(self, defaults: object) -> None:
-        """Registers those of core's work hooks that no plugin replaces."""
+    def add_defaults(self, defaults: object) -> object:
+        """Registers those of core's work hooks that no plugin replaces, and returns a handle."""
         holder = _Holder()
         for name in self.specs:
             if hasattr(defaults, name) and not self.replaces(name):
                 setattr(holder, name, getattr(defaults, name))
-        self._manager.register(holder, CORE)
+        self._manager.register(holder, f"{CORE} {type(defaults).__name__}")
+        return holder
+
+    def remove_defaults(self, handle: object) -> None:
+        self._manager.unregister(handle)
 
     def bind(self, run: object) -> Hooks:
         hooks = Hooks(self.guards)
@@ -123,19 +130,24 @@ class Registry:
         return hooks
 
     def order(self, hook: str) -> list[pluggy.HookImpl]:
-        """The implementations of `hook` in the order of their calls, wrappers first."""
-        return list(reversed(getattr(self._manager.hook, hook).get_hookimpls()))
+        """The plugins' implementations of `hook` in the order of their calls, wrappers first."""
+        found = reversed(getattr(self._manager.hook, hook).get_hookimpls())
+        return [impl for impl in found if not impl.plugin_name.startswith(f"{CORE} ")]
 
     def implementers(self, hook: str) -> list[Plugin]:
         by_name = {plugin.name: plugin for plugin in self.plugins}
-        return [by_name[impl.plugin_name] for impl in self.order(hook) if impl.plugin_name != CORE]
+        return [by_name[impl.plugin_name] for impl in self.order(hook)]
 
     def replaces(self, hook: str) -> bool:
-        return any(not impl.wrapper and impl.plugin_name != CORE for impl in self.order(hook))
+        return any(not impl.wrapper for impl in self.order(hook))
+
+    def may_steer(self, *hooks: str) -> bool:
+        """Whether a plugin that is no observer implements any of `hooks`."""
+        return any(not plugin.observes for hook in hooks for plugin in self.implementers(hook))
 
 
 class _Holder:
-    pass
+    """What pluggy registers in a plugin's place. Its attributes are the guarded hooks."""
 
 
 def _nobody_listens(**_arguments: object) -> None:
@@ -143,15 +155,15 @@ def _nobody_listens(**_arguments: object) -> None:
 
 
 def _adding_to_row(derive: Callable[..., Any]) -> Callable[..., None]:
-    """Puts a plugin's figures in the row at once, so that the next plugin sees them."""
+    """Puts a plugin's metrics in the row at once, so that the next plugin sees them."""
     wanted = list(inspect.signature(derive).parameters)
 
     def derive_metrics(run: object, metrics: dict[str, float]) -> None:
         offered: dict[str, Any] = {"run": run, "metrics": dict(metrics)}
         returned = derive(*(offered[name] for name in wanted))
-        figures = {**offered["metrics"], **(returned or {})}
-        if taken := [name for name in metrics if figures.get(name) is not metrics[name]]:
+        together = {**offered["metrics"], **(returned or {})}
+        if taken := [name for name in metrics if together.get(name) is not metrics[name]]:
             raise ValueError(f"the metric '{taken[0]}' has a source already. Use another name.")
-        metrics.update({name: float(value) for name, value in figures.items()})
+        metrics.update({name: float(value) for name, value in together.items()})
 
     return derive_metrics

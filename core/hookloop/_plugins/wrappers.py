@@ -34,7 +34,7 @@ def yields_twice(definition: ast.FunctionDef) -> bool:
 
 
 class _SecondYieldError(Exception):
-    pass
+    """Ends the walk through a wrapper's source at a yield that is certain to be its second."""
 
 
 def _walk(node: ast.AST) -> Iterator[ast.AST]:

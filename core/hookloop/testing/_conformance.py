@@ -17,11 +17,11 @@ from hookloop._config.layers import load_tree
 from hookloop._config.options import option_fields
 from hookloop._config.problems import Problems
 from hookloop._config.writer import to_yaml
+from hookloop._launch.recipe import load_recipe
 from hookloop._plugins.checks import TASK_HOOKS
 from hookloop._plugins.locate import locate
 from hookloop._plugins.markers import does_work
 from hookloop._plugins.plugin import Plugin
-from hookloop._recipe import load_recipe
 from hookloop.testing._comparison import differences
 from hookloop.testing._leftovers import held, left_since
 from hookloop.testing._loss_forms import check_loss_forms
@@ -197,7 +197,7 @@ def _check_failures(trial: Trial, straight: Probe) -> None:
             else:
                 if probe.has_failed:
                     raise AssertionError(f"it swallows {event}. Let it pass.")
-        for failure in probe.run._guards.clean_up_errors:
+        for failure in probe.clean_up_errors:
             raise AssertionError(
                 f"its clean-up raises {failure!r} after {event}. on_error and on_run_end come "
                 "even where on_run_start has not."

@@ -10,8 +10,10 @@ from typing import Any, ClassVar, Literal
 import attrs
 from torch import Tensor, nn
 
-from hookloop import Mean, Run, hookimpl, train
-from hookloop._recipe import Recipe, load_recipe
+from hookloop import Mean, Run, hookimpl
+from hookloop._launch.launch import Launch
+from hookloop._launch.messages import messages_shown
+from hookloop._launch.recipe import Recipe, load_recipe
 from hookloop.kit import read_metrics
 from hookloop.testing._comparison import snapshot
 from hookloop.testing._task import TinyTask
@@ -72,6 +74,8 @@ class Probe:
 
     run: Run = attrs.field(init=False)
     has_failed: bool = False
+    clean_up_errors: Sequence[BaseException] = ()
+    """What plugins raised in `on_error` and `on_run_end`."""
     state: dict[str, Any] = attrs.field(factory=dict)
     """The last that was saved."""
     weights: dict[str, Any] = attrs.field(factory=dict)
@@ -178,7 +182,10 @@ class Trial:
         stored = self.recipe.registry.replaces("save_checkpoint")
         folder = f"run.dir={json.dumps(str(self.folder / run), ensure_ascii=False)}"
         plugins = [probe, *others] if stored else [probe, *others, self._memory]
-        train(self.config, overrides=[*self.overrides, folder], plugins=plugins)
+        recipe = load_recipe(self.config, [*self.overrides, folder], plugins=plugins)
+        probe.clean_up_errors = recipe.registry.guards.clean_up_errors
+        with messages_shown():
+            Launch(recipe).train(accept_changes=False)
         return probe
 
     def result(self, probe: Probe) -> dict[str, object]:

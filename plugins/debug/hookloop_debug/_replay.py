@@ -2,13 +2,10 @@
 
 import argparse
 import itertools
-import json
 import linecache
 import os
-import tempfile
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +13,7 @@ import attrs
 import torch
 
 import hookloop
-from hookloop import ConfigError, Run, hookimpl
+from hookloop import ConfigError, Run, Sandbox, hookimpl
 from hookloop.kit import printable
 from hookloop_debug._data import Fields, Hooks, describe_samples, field_name, sample_summary
 from hookloop_debug._incidents import Incident
@@ -76,64 +73,46 @@ def replay(
             "Call hookloop_debug.replay(RUN, task=...)."
         )
     has_device = torch.get_device_module(facts["device"]).is_available()
-    replayer = _Replayer(incident)
-    others = (
-        {**plugins, "replay": replayer} if isinstance(plugins, Mapping) else [*plugins, replayer]
-    )
-    with tempfile.TemporaryDirectory(prefix="hookloop-") as scratch, suppress(_Done):
-        settings = [
-            f"train.device={facts['device'] if has_device else 'cpu'}",
-            "train.compile=false",
-            *(f"plugins.{name}=false" for name in facts["observers"]),
-            *overrides,
-            f"run.dir={json.dumps(scratch, ensure_ascii=False)}",
-        ]
-        config = incident.folder / "config.yaml"
-        hookloop.train(config, task=task, plugins=others, overrides=settings)
-    if replayer.problem:
-        raise ConfigError(replayer.problem)
-    return replayer.findings
-
-
-class _Done(BaseException):
-    """Ends the scratch launch before its first step. As no `Exception`, it is no failure."""
+    settings = [
+        f"train.device={facts['device'] if has_device else 'cpu'}",
+        "train.compile=false",
+        *(f"plugins.{name}=false" for name in facts["observers"]),
+        *overrides,
+    ]
+    offer = _HookOffer()
+    others = {**plugins, "replay": offer} if isinstance(plugins, Mapping) else [*plugins, offer]
+    config = incident.folder / "config.yaml"
+    with hookloop.sandbox(config, task=task, plugins=others, overrides=settings) as box:
+        return _Replayer(incident, box).replay()
 
 
 def _say(*lines: str) -> None:
     print(*map(printable, lines), sep="\n", flush=True)
 
 
-@attrs.define
-class _Replayer:
-    _incident: Incident
-    findings: list[Finding] = attrs.field(factory=list)
-    problem: str | None = None
-    """Raised once the launch is over, or core would blame it on this plugin."""
+class _HookOffer:
+    """Offers the debug plugin's own hooks in a replay, where that plugin is switched off."""
 
     @hookimpl
     def add_hookspecs(self) -> object:
         return Hooks
 
-    @hookimpl(wrapper=True)
-    def init_distributed(self, run: Run) -> Any:
-        if run.world_size > 1:
-            raise ConfigError("replay runs in one process. Start it without torchrun.")
-        return (yield)
 
-    @hookimpl(trylast=True)
-    def on_train_start(self, run: Run) -> None:
+@attrs.frozen
+class _Replayer:
+    """Owns the search through one incident's batches."""
+
+    _incident: Incident
+    _box: Sandbox
+
+    def replay(self) -> list[Finding]:
+        run = self._box.run
         self._introduce(run)
-        try:
-            self._load_weights(run)
-            self.findings = list(itertools.islice(self._search(run), _MOST_BATCHES))
-        except ConfigError as error:
-            self.problem = str(error)
-            raise _Done from None
-        finally:
-            run.rank = 0
-        if len(self.findings) == _MOST_BATCHES:
+        self._load_weights(run)
+        findings = list(itertools.islice(self._search(run), _MOST_BATCHES))
+        if len(findings) == _MOST_BATCHES:
             _say("", f"Stopped after {_MOST_BATCHES} batches that failed.")
-        elif not self.findings:
+        elif not findings:
             _say(
                 "",
                 "The step did not fail again: every batch's loss and gradients are finite.",
@@ -141,7 +120,7 @@ class _Replayer:
                 "optimizer, another hook, another rank, compiled code, state that is in no",
                 "state_dict, a kernel that varies, or the hardware.",
             )
-        raise _Done
+        return findings
 
     def _load_weights(self, run: Run) -> None:
         try:
@@ -172,9 +151,9 @@ class _Replayer:
 
     def _search(self, run: Run) -> Iterator[Finding]:
         for facts in self._incident.ranks:
-            run.step, run.epoch, run.rank = facts["step"] - 1, facts["epoch"], facts["rank"]
+            self._box.seek(step=facts["step"] - 1, epoch=facts["epoch"], rank=facts["rank"])
             step = self._incident.step_of(run.rank, run.device)
-            rerun, batches = Rerun(run, step), [Batch(*each) for each in step["batches"]]
+            rerun, batches = Rerun(self._box, step), [Batch(*each) for each in step["batches"]]
             for number, batch in enumerate(batches, 1):
                 start = rerun.snapshot()
                 if rerun.attempt(batch) is None:  # tracing is slow, and most batches are sound

@@ -1,20 +1,16 @@
 """Runs a kept batch again as the loop ran it, and narrows a failure down to its samples."""
 
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, Literal, NamedTuple
 
 import attrs
-import numpy as np
 import torch
 from torch import Tensor
 
-from hookloop import ConfigError, Mean, Run
+from hookloop import ConfigError, Sandbox
 from hookloop_debug._nested import copied, with_rows
 from hookloop_debug._tracer import Tracer, is_nonfinite
-
-_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Batch(NamedTuple):
@@ -35,10 +31,11 @@ class Failure:
 
 
 class Rerun:
-    """One rank's part of a step. It sets `run` as it was, which is safe in a scratch launch."""
+    """Owns the state that one rank's part of a step began with, and runs its batches from it."""
 
-    def __init__(self, run: Run, step: Mapping[str, Any]) -> None:
-        self._run = run
+    def __init__(self, box: Sandbox, step: Mapping[str, Any]) -> None:
+        self._box = box
+        self._run = run = box.run
         self._start = step["buffers"], step["states"]
         self.restore(self._start)
         run.hook.on_step_start()  # where plugins set what follows from run.step
@@ -66,20 +63,13 @@ class Rerun:
 
     def attempt(self, batch: Batch, tracer: Tracer | None = None) -> Failure | None:
         run, data = self._run, copied(batch.data)
-        run.batch_seed, run.batch_indices = batch.seed, batch.indices
         run.model.zero_grad()
-        dtype = _AUTOCAST.get(run.config.train.precision)
-        random.seed(batch.seed)
-        np.random.seed(batch.seed & 0xFFFFFFFF)
-        torch.manual_seed(batch.seed)
         phase: Literal["forward", "backward"] = "forward"
         try:
             with tracer.tracing(data) if tracer else nullcontext():
-                with torch.autocast(run.device.type, dtype) if dtype else nullcontext():
-                    result = run.hook.compute_loss(model=run.model, batch=data)
-                loss: Any = result["loss"] if isinstance(result, Mapping) else result
-                loss, weight = (loss.value, loss.weight) if isinstance(loss, Mean) else (loss, 1)
-                if weight == 0:  # such a batch adds nothing to the step, NaN or not
+                mean = self._box.compute_loss(data, seed=batch.seed, indices=batch.indices)["loss"]
+                loss: Any = mean.value
+                if mean.weight == 0:  # such a batch adds nothing to the step, NaN or not
                     return None
                 if is_nonfinite(loss):
                     return Failure(phase, tensors={"loss": loss})

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import support
 from hookloop import ConfigError
 from hookloop._config.writer import to_yaml
-from hookloop._recipe import load_recipe
+from hookloop._launch.recipe import load_recipe
 
 MINIMAL = {"task": "support:Regression", "train": {"steps": 1}}
 

@@ -7,7 +7,7 @@ import pytest
 
 import support
 from hookloop import ConfigError
-from hookloop._recipe import load_recipe
+from hookloop._launch.recipe import load_recipe
 
 PLUGIN = """
 import attrs

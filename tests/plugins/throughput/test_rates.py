@@ -1,6 +1,7 @@
 """The figures, on a clock that only the test moves."""
 
 import logging
+import types
 from concurrent.futures import Future
 
 import attrs
@@ -230,7 +231,9 @@ def test_a_resume_counts_only_its_own_work(clock):
 
 
 def test_several_ranks_give_the_job_and_one_device(clock):
-    run = attrs.evolve(support.train(steps=1), world_size=4)
+    real = support.train(steps=1)
+    view = {name: getattr(real, name) for name in dir(real) if name[0] != "_"}
+    run = types.SimpleNamespace(**view | {"world_size": 4})
     meter = Meter(run, 5e12)
     clock.spend(2)
     run.step += 1

@@ -1,0 +1,48 @@
+"""The model's part of a checkpoint: its weights, and what has been frozen or put in eval mode."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from hookloop._checkpoints.encoding import decode, encode
+from hookloop._config.problems import ConfigError
+
+
+class ModelState:
+    """Owns the switches with which the model was built, so that only changes to them are saved.
+
+    A switch is a parameter's `requires_grad` or a module's `training`. A plugin may change either
+    in mid-run, and no `state_dict` holds them.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._as_built = self._switches()
+
+    def weights(self) -> Any:
+        return encode(self._model.state_dict(), "the model's state_dict()")
+
+    def load_weights(self, saved: Mapping[str, Any]) -> None:
+        current: Any = self._model.state_dict()
+        weights: Any = OrderedDict((k, decode(v, like=current.get(k))) for k, v in saved.items())
+        weights._metadata = getattr(current, "_metadata", None)  # It has the layers' versions.
+        try:
+            self._model.load_state_dict(weights)
+        except RuntimeError as error:
+            raise ConfigError(f"the checkpoint's weights do not fit the model. {error}") from error
+
+    def changed_switches(self) -> dict[str, bool]:
+        return dict(sorted(self._switches().items() - self._as_built.items()))
+
+    def load_switches(self, switches: Mapping[str, bool]) -> None:
+        owners = dict(self._model.named_parameters()) | dict(self._model.named_modules())
+        for key, value in switches.items():
+            name, _, switch = key.rpartition(":")
+            setattr(owners[name], switch, value)
+
+    def _switches(self) -> dict[str, bool]:
+        model = self._model
+        frozen = {f"{name}:requires_grad": p.requires_grad for name, p in model.named_parameters()}
+        return frozen | {f"{name}:training": part.training for name, part in model.named_modules()}

@@ -1,0 +1,239 @@
+"""How the gradients of several ranks become one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from hookloop._distributed.wrapping import CoreDDP
+from hookloop._model.buffers import Buffers
+from hookloop.kit import is_sharded
+
+
+class Reduction:
+    """Owns the sum over ranks of an update's gradients, loss and weight.
+
+    This class serves a model whose every pass is a collective: FSDP, or a wrapper that core does
+    not know. Every rank makes the same number of passes, so one that has no data runs padding.
+    """
+
+    lock_step = True
+
+    def __init__(self, wrapped: nn.Module, model: nn.Module, device: torch.device) -> None:
+        self.divisor = dist.get_world_size()
+        """What the wrapper has divided the sum of the ranks' gradients by."""
+        self._losses: list[tuple[Tensor, float]] = []
+        """The loss and the weight of each batch that this rank has had in the update."""
+        self._wrapped = wrapped
+        self._device = device
+        self._buffers = Buffers(model)
+        self._buffer_source = 0
+        self._known: set[Tensor] = set(model.parameters())
+
+    def syncing(self, *, last: bool) -> AbstractContextManager[object]:
+        """Encloses a batch's forward and backward pass."""
+        no_sync = getattr(self._wrapped, "no_sync", nullcontext)
+        return nullcontext() if last else no_sync()
+
+    def backward_nothing(self, loss: Tensor | float) -> None:
+        """For a batch of weight zero: gives each parameter zeros, whatever NaNs the graph has."""
+        if not self.lock_step:
+            return
+        if not (isinstance(loss, Tensor) and loss.requires_grad):
+            raise ValueError(
+                "a batch of weight zero must still go through the model, as the other ranks wait "
+                "for it in each pass. Return its loss, NaN or not, in Mean(loss, 0)."
+            )
+        hooks = [leaf.register_hook(torch.zeros_like) for leaf in leaves_of(loss)]
+        torch.autograd.backward(loss)
+        for hook in hooks:
+            hook.remove()
+
+    def note_backward(self, loss: Tensor, weight: float) -> None:
+        """Core is about to send `loss` backward, times its weight."""
+        self._losses.append((loss.detach().reshape(()).clone(), weight))
+
+    def finish(self, parameters: Sequence[Tensor], norm: Callable[[bool], Tensor]) -> Tensor:
+        """The gradients' norm, the weighted loss and the weight, over all ranks."""
+        self._refuse_strangers(parameters)
+        packed = torch.cat([self._own_squares(norm), self._sums_with_flags()])
+        dist.all_reduce(packed)
+        return torch.cat([packed[:1].sqrt(), packed[1:]])
+
+    def measure(self, norm: Callable[[bool], Tensor]) -> float:
+        squares = self._own_squares(norm)
+        dist.all_reduce(squares)
+        return float(squares.sqrt())
+
+    def _refuse_strangers(self, parameters: Sequence[Tensor]) -> None:
+        if any(p.grad is not None and p not in self._known for p in parameters):
+            raise RuntimeError(
+                "a parameter has a gradient that the ranks do not share, as it is outside the "
+                "model or was frozen when DDP was set up. Build it trainable, in the model, and "
+                "if need be freeze it in on_train_start."
+            )
+
+    def _own_squares(self, norm: Callable[[bool], Tensor]) -> Tensor:
+        """`norm(True)` covers this rank's shards, `norm(False)` what every rank has whole."""
+        return (norm(True).square() + norm(False).square() / dist.get_world_size()).reshape(1)
+
+    def _sums_with_flags(self) -> Tensor:
+        """This rank's weighted loss and weight, then for each rank whether it had any weight."""
+        sums = torch.zeros(2, device=self._device)
+        sums[0] = sum(loss * weight for loss, weight in self._losses)
+        sums[1] = sum(weight for _, weight in self._losses)
+        had_data = sums.new_zeros(dist.get_world_size())
+        had_data[dist.get_rank()] = sums[1] > 0
+        return torch.cat([sums, had_data])
+
+    def settle(self, extra: Sequence[float]) -> None:
+        """Takes what `finish` returned after its first three values, once it has been read."""
+        self._losses = []
+        self._buffer_source = next((rank for rank, had in enumerate(extra) if had), 0)
+
+    def share_buffers(self) -> None:
+        """Ends the step with one set of running statistics: those of the first rank with data."""
+        if buffers := [buffer for buffer in self._buffers.current() if not is_sharded(buffer)]:
+            group = dist.distributed_c10d._get_default_group()
+            dist._broadcast_coalesced(group, buffers, 1 << 28, self._buffer_source)
+
+
+class DataParallel(Reduction):
+    """Owns the same sums under core's own DDP, where they take one reduction for each update.
+
+    Ranks may differ in their number of batches and in the parameters that they use. DDP waits for
+    every parameter, so this class reports those that the last backward pass did not reach.
+    """
+
+    def __init__(self, wrapped: Any, model: nn.Module, device: torch.device) -> None:
+        super().__init__(wrapped, model, device)
+        self.divisor = 1
+        self.lock_step = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+        self._ddp = wrapped
+        self._parameters = [
+            parameter for parameter in model.parameters() if parameter.requires_grad
+        ]
+        self._known = set(self._parameters)
+        tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        self._sparse = {table.weight for table in tables if table.sparse}
+        self._last_loss: Tensor | None = None
+        self._reduced = False
+        self._tail = torch.empty(0)
+        """The numbers that are summed with the last bucket: the loss, the weight and flags."""
+        self._tail_rode = False
+        wrapped.register_comm_hook(None, self._reduce_bucket)
+        # DDP regroups its buckets after the first reduction, which with three ranks or more
+        # changes the rounding. An empty reduction here keeps a resumed step from differing.
+        self._complete()
+        model.zero_grad()
+
+    @contextmanager
+    def syncing(self, *, last: bool) -> Iterator[None]:
+        with super().syncing(last=last):
+            yield
+        if not last:
+            self._last_loss = None
+
+    def note_backward(self, loss: Tensor, weight: float) -> None:
+        super().note_backward(loss, weight)
+        self._last_loss = loss
+
+    def _reduce_bucket(self, _: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        buffer = sent = bucket.buffer()
+        if bucket.is_last():
+            self._reduced, self._tail = True, self._make_tail()
+            self._tail_rode = (
+                buffer.dtype in (torch.float32, torch.float64) and not buffer.is_sparse
+            )
+            if self._tail_rode:
+                sent = torch.cat([buffer, self._tail.to(buffer.dtype)])
+                self._tail = sent[len(buffer) :]
+        future: torch.futures.Future[Tensor] = dist.all_reduce(sent, async_op=True).get_future()
+
+        def gradients(done: Any) -> Tensor:
+            summed: Tensor = done.value()[0]
+            return summed if sent is buffer else summed[: len(buffer)]
+
+        return future.then(gradients)
+
+    def _make_tail(self) -> Tensor:
+        sums = self._sums_with_flags()
+        used = [parameter.grad is not None for parameter in self._parameters]
+        if all(used):  # made on the device, as a copy to it would wait for the backward pass
+            return torch.cat([sums, sums.new_ones(len(used))])
+        return torch.cat([sums, sums.new_tensor(used)])
+
+    def _complete(self) -> None:
+        if not self._reduced and self._last_loss is not None:
+            reached = leaves_of(self._last_loss)
+            self._hand_over(
+                [parameter for parameter in self._parameters if parameter not in reached]
+            )
+        if not self._reduced:  # this rank has had no backward pass that DDP was ready for
+            self._ddp._pre_forward()
+            self._ddp._post_forward(None)
+            self._hand_over(self._parameters)
+        self._reduced, self._last_loss = False, None
+
+    def finish(self, parameters: Sequence[Tensor], norm: Callable[[bool], Tensor]) -> Tensor:
+        self._refuse_strangers(parameters)
+        self._complete()
+        if not self._tail_rode:
+            dist.all_reduce(self._tail)
+        return torch.cat([norm(False).reshape(1), self._tail])
+
+    def measure(self, norm: Callable[[bool], Tensor]) -> float:
+        return float(norm(False))
+
+    def settle(self, extra: Sequence[float]) -> None:
+        ranks = dist.get_world_size()
+        super().settle(extra[:ranks])
+        for parameter, used in zip(self._parameters, extra[ranks:], strict=True):
+            if not used:  # as on one rank, where it then has no decay and no momentum
+                parameter.grad = None
+
+    def _hand_over(self, parameters: Sequence[Tensor]) -> None:
+        """Tells DDP that these parameters are ready, last first as in a backward pass."""
+        for parameter in reversed(parameters):
+            trainable = parameter.requires_grad
+            parameter.requires_grad_()
+            if parameter in self._sparse:  # DDP takes an empty sparse gradient, but no absent one
+                rows = torch.empty(0, dtype=torch.long, device=parameter.device)
+                nothing = nn.functional.embedding(rows, parameter, sparse=True).sum()
+            else:
+                nothing = _NoGradient.apply(parameter)  # type: ignore[no-untyped-call]
+            torch.autograd.backward(nothing)
+            parameter.requires_grad_(trainable)
+
+
+def reduction_for(wrapped: nn.Module, model: nn.Module, device: torch.device) -> Reduction:
+    kind = DataParallel if isinstance(wrapped, CoreDDP) else Reduction
+    return kind(wrapped, model, device)
+
+
+class _NoGradient(torch.autograd.Function):
+    """Reaches a parameter in a backward pass, and gives it no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor) -> Tensor:
+        return parameter.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        return None
+
+
+def leaves_of(loss: Tensor) -> set[Tensor]:
+    """The tensors that a backward pass from `loss` gives a gradient."""
+    nodes: list[Any] = [loss.grad_fn]
+    seen, leaves = {None, loss.grad_fn}, set()
+    while nodes and (node := nodes.pop()) is not None:
+        if hasattr(node, "variable"):
+            leaves.add(node.variable)
+        following = {after for after, _ in node.next_functions} - seen
+        seen |= following
+        nodes += following
+    return leaves

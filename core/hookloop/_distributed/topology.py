@@ -1,0 +1,116 @@
+"""The ranks of a launch, and the few ways in which they talk. One rank talks to nobody."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hookloop._config.problems import ConfigError
+
+T = TypeVar("T")
+Operation = Literal["sum", "min", "max"]
+
+
+class Topology:
+    """Owns this process's place among the ranks, and which share of the data that gives it."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = _place_in_job()
+        self._extra_group: Any = None
+        """A gloo group for messages, where the default group cannot carry CPU tensors."""
+
+    @property
+    def data_rank(self) -> int:
+        """The number of this rank's share of each step. Data order and draws follow from it."""
+        return self.rank
+
+    @property
+    def data_size(self) -> int:
+        """The number of shares into which each step is cut."""
+        return self.size
+
+    def act_as(self, rank: int) -> None:
+        """Lets a single process stand in for one rank of a larger job, to repeat what that did."""
+        assert self.size == 1
+        self.rank = rank
+
+    def require_group(self) -> None:
+        if self.size > 1 and not dist.is_initialized():
+            raise ConfigError("init_distributed must call torch.distributed.init_process_group.")
+
+    def _cpu_group(self) -> Any:
+        """Messages between ranks go through the CPU, so that none makes a device wait."""
+        if self._extra_group is None and "gloo" not in dist.get_backend():
+            self._extra_group = dist.new_group(backend="gloo")
+        return self._extra_group
+
+    def maximum(self, flags: Sequence[int]) -> Sequence[int]:
+        """The largest value that any rank has for each flag."""
+        if self.size == 1:
+            return flags
+        # Every step waits for this. It is one exchange, where all_reduce goes twice round a ring.
+        sent = torch.tensor([flags] * self.size, dtype=torch.int64)
+        dist.all_to_all_single(received := torch.empty_like(sent), sent, group=self._cpu_group())
+        return list(map(max, *received.tolist()))
+
+    def barrier(self) -> None:
+        self.maximum([0])
+
+    def all_reduce(self, tensor: Tensor, operation: Operation) -> Tensor:
+        """Returns a new tensor on the same device."""
+        result = tensor.detach().clone(memory_format=torch.contiguous_format)
+        if self.size > 1:
+            group = self._cpu_group() if result.is_cpu else None
+            dist.all_reduce(result, getattr(dist.ReduceOp, operation.upper()), group)
+        return result
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self._cpu_group())
+        return values
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        holder = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(holder, source, self._cpu_group())
+        return holder[0]
+
+    def first(self, value: T | None) -> T | None:
+        """The value of the lowest rank that has one."""
+        return next((each for each in self.gather(value) if each is not None), None)
+
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
+        """Rank 0 does `work`. Every rank gets its result, or its ConfigError."""
+        outcome: Any = None
+        if self.rank == 0:
+            try:
+                outcome = work()
+            except ConfigError as error:
+                outcome = error
+        outcome = self.broadcast(outcome)
+        if isinstance(outcome, ConfigError):
+            raise outcome
+        result: T = outcome
+        return result
+
+    def collectives_entered(self) -> int:
+        """The rank with the fewest is the one that the others wait for."""
+        groups = filter(None, (dist.group.WORLD, self._extra_group))
+        backends: Any = (
+            group._get_backend(kind) for group in groups for kind in group._device_types
+        )
+        return sum(backend._get_sequence_number_for_group() for backend in backends)
+
+
+def _place_in_job() -> tuple[int, int]:
+    """This process's rank and the number of ranks: a running group's, else torchrun's."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return 0, 1

@@ -1,0 +1,58 @@
+"""Spreads a model over the ranks, with DDP or FSDP."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from hookloop._config.schema import TrainOptions
+from hookloop._distributed.topology import Topology
+from hookloop._model.meta_init import materialise
+from hookloop._model.modules import children_first, is_meta, of_classes, tensors_of
+
+
+class CoreDDP(DistributedDataParallel):
+    """Marks a wrapper as core's own, which core may drive more freely than one from a plugin."""
+
+
+def shards_model(options: TrainOptions, topology: Topology) -> bool:
+    return topology.size > 1 and options.strategy == "fsdp"
+
+
+def parallelize(
+    model: nn.Module, options: TrainOptions, topology: Topology, device: torch.device
+) -> nn.Module:
+    if shards_model(options, topology):
+        return _shard(model, of_classes(model, options.shard, "train.shard"), device)
+    if is_meta(model):
+        materialise(model, device, finished=lambda module: None)
+    model.to(device)  # This moves whatever was never on the meta device.
+    if topology.size == 1:
+        return model
+    return CoreDDP(model, forward_sync_buffers=False)  # The loop shares buffers after each step.
+
+
+def _shard(model: nn.Module, units: list[nn.Module], device: torch.device) -> nn.Module:
+    # These take a while to import, and one rank never needs them.
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+
+    def shard_if_unit(module: nn.Module) -> None:
+        if module in units or module is model:
+            # Between passes the parameters are then always shards, for plugins and the optimizer.
+            fully_shard(module, mesh=mesh, reshard_after_forward=True)
+
+    if is_meta(model):
+        materialise(model, device, finished=shard_if_unit)
+    else:
+        for tensor in tensors_of(model):  # Every rank starts from rank 0's weights.
+            on_device = tensor.detach().to(device).contiguous()
+            dist.broadcast(on_device, 0)
+            tensor.detach().copy_(on_device)
+        for module in children_first(model):
+            shard_if_unit(module)
+    # Without this, ranks that used different parameters would add up unrelated gradients.
+    model.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
+    return model

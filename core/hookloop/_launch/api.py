@@ -1,0 +1,81 @@
+"""The entry points for Python programs."""
+
+import json
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from os import PathLike
+from typing import Any
+
+from hookloop._launch.launch import Launch
+from hookloop._launch.messages import messages_shown
+from hookloop._launch.recipe import load_recipe
+from hookloop._launch.sandbox import Sandbox
+from hookloop._loop.run import Run
+
+
+def train(
+    config: str | PathLike[str] | Mapping[str, Any],
+    *,
+    task: object | None = None,
+    plugins: Iterable[object] | Mapping[str, object] = (),
+    overrides: Sequence[str] = (),
+    accept_changes: bool = False,
+) -> Run:
+    """Trains as `hookloop train` does, and returns the finished run.
+
+    `config` is the path of a YAML file, or a mapping of the same shape; `overrides` are written as
+    on the command line. `task` is an instance that takes the place of the config's task. `plugins`
+    are instances that run after the config's, named by a mapping's keys or else for their classes.
+    `accept_changes` resumes even where the maths of the config has changed.
+
+    A mistake in the config raises `ConfigError`. After a signal has paused the run, Ctrl-C raises
+    `KeyboardInterrupt` and the others `SystemExit`.
+    """
+    with messages_shown():
+        recipe = load_recipe(config, overrides, task, plugins)
+        return Launch(recipe).train(accept_changes=accept_changes)
+
+
+def evaluate(
+    config: str | PathLike[str] | Mapping[str, Any],
+    state: Mapping[str, Any],
+    *,
+    task: object | None = None,
+    plugins: Iterable[object] | Mapping[str, object] = (),
+    overrides: Sequence[str] = (),
+) -> dict[str, float]:
+    """Returns the validation and test metrics of `state`, and trains nothing.
+
+    `state` is a checkpoint, as its storage plugin loads it, or `{"model": state_dict}`. Plugins get
+    a temporary `run.dir`, so the run itself may still be going. The rest is as for `train`.
+    """
+    with messages_shown(), _temporary_run_dir() as folder:
+        return Launch(load_recipe(config, [*overrides, folder], task, plugins)).evaluate(state)
+
+
+@contextmanager
+def sandbox(
+    config: str | PathLike[str] | Mapping[str, Any],
+    *,
+    task: object | None = None,
+    plugins: Iterable[object] | Mapping[str, object] = (),
+    overrides: Sequence[str] = (),
+) -> Iterator[Sandbox]:
+    """Builds a run in a temporary folder, and lets the caller repeat forward passes in it.
+
+    It is for tools such as `hookloop replay`: `with hookloop.sandbox(config) as box`. Hooks fire
+    up to `on_train_start` on entering, with no checkpoint loaded, and `on_run_end` on leaving.
+    It runs in one process. The arguments are as for `train`.
+    """
+    with messages_shown(), _temporary_run_dir() as folder:
+        recipe = load_recipe(config, [*overrides, folder], task, plugins)
+        with Launch(recipe).sandbox() as box:
+            yield box
+
+
+@contextmanager
+def _temporary_run_dir() -> Iterator[str]:
+    """Gives the override that puts a run there."""
+    with tempfile.TemporaryDirectory(prefix="hookloop-") as scratch:
+        yield f"run.dir={json.dumps(scratch, ensure_ascii=False)}"

@@ -1,0 +1,270 @@
+"""Fires the build hooks, and connects what they return into a loop.
+
+This is the one place that knows every owner. Each is whole once it is made, and is given only the
+others that it uses.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import attrs
+import torch
+from torch import nn
+
+from hookloop._checkpoints.model import ModelState
+from hookloop._checkpoints.optimizers import OptimizerState
+from hookloop._checkpoints.plugins import PluginStates
+from hookloop._checkpoints.state import RunState
+from hookloop._data.feed import Feed
+from hookloop._data.randomness import Randomness
+from hookloop._data.source import Source
+from hookloop._data.splits import build_sources
+from hookloop._distributed.reduction import Reduction, reduction_for
+from hookloop._distributed.wrapping import shards_model
+from hookloop._launch.changes import maths_of
+from hookloop._launch.defaults import LoopDefaults
+from hookloop._launch.recipe import Recipe
+from hookloop._loop.batches import Batches
+from hookloop._loop.closure import Closure
+from hookloop._loop.evaluation import Evaluator
+from hookloop._loop.events import Events, places_to_seed
+from hookloop._loop.forward import Forward
+from hookloop._loop.loop import Loop
+from hookloop._loop.owners import Owners
+from hookloop._loop.rescue import Rescue
+from hookloop._loop.row_writer import RowWriter
+from hookloop._loop.saver import Saver
+from hookloop._loop.step import Step
+from hookloop._loop.transaction import Transaction, WeightWatch
+from hookloop._model.build import build_model
+from hookloop._model.modules import require_module
+from hookloop._optim.checks import checked_optimizers, checked_scheduler, may_draw, needs_closure
+from hookloop._optim.rates import Rates
+from hookloop._optim.untrained import UntrainedParameters
+from hookloop._optim.update import Update
+from hookloop._plugins.registry import Hooks
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Job:
+    """Owns the built pieces that a launch drives or closes. Nothing in the loop sees it."""
+
+    model: nn.Module
+    feeds: Mapping[str, Feed]
+    events: Events
+    batches: Batches
+    forward: Forward
+    update: Update
+    weights: WeightWatch
+    evaluator: Evaluator
+    defaults: LoopDefaults
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Builder:
+    """Owns the order in which a launch's pieces are built."""
+
+    _recipe: Recipe
+    _owners: Owners
+    _hooks: Hooks
+    _randomness: Randomness
+    _saves: bool
+    """Whether this launch will store checkpoints."""
+
+    def job(self) -> Job:
+        """Builds the data, the model and the optimizers, in that order."""
+        own, hooks, options = self._owners, self._hooks, self._recipe.config.train
+        randomness, device = self._randomness, own.setup.device
+        sources = self._sources()
+        model = self._model()
+        wrapped = require_module(hooks.parallelize(model=model), "parallelize")
+        reduction = reduction_for(wrapped, model, device) if own.topology.size > 1 else None
+        if options.compile:
+            wrapped = require_module(torch.compile(wrapped), "torch.compile")
+        optimizers = checked_optimizers(hooks.build_optimizer(model=model), own.topology.size)
+        own.setup.optimizers = optimizers
+
+        lock_step = reduction is not None and reduction.lock_step
+        feeds = {
+            split: Feed(split, source, device, own.topology, lock_step=lock_step)
+            for split, source in sources.items()
+        }
+        seeded = places_to_seed(
+            self._recipe.registry, optimizers_draw=any(map(may_draw, optimizers))
+        )
+        events = Events(hooks, seeded, randomness, own.position, own.activity)
+        own.setup.update = update = self._update(model, events, reduction)
+        needing_closure = list(filter(needs_closure, optimizers))
+        batches = Batches(
+            hooks,
+            randomness,
+            own.position,
+            own.activity,
+            own.metrics,
+            own.topology,
+            keep=bool(needing_closure),
+        )
+        forward = Forward(wrapped, options.precision, device, hooks, randomness, own.metrics)
+        weights = WeightWatch(update.gradients.parameters if self._saves else tuple)
+        evaluator = Evaluator(
+            model=model,
+            feeds=feeds,
+            batches=batches,
+            forward=forward,
+            events=events,
+            randomness=randomness,
+            position=own.position,
+            requests=own.requests,
+            activity=own.activity,
+            metrics=own.metrics,
+            rows=own.rows,
+            weights=weights,
+        )
+        closure = Closure(
+            batches=batches,
+            forward=forward,
+            gradients=update.gradients,
+            clip_norm=options.clip_norm,
+            metrics=own.metrics,
+            position=own.position,
+        )
+        defaults = LoopDefaults(
+            feeds=feeds,
+            evaluator=evaluator,
+            closure=closure,
+            needing_closure=needing_closure,
+            events=events,
+            activity=own.activity,
+            topology=own.topology,
+        )
+        return Job(
+            model=model,
+            feeds=feeds,
+            events=events,
+            batches=batches,
+            forward=forward,
+            update=update,
+            weights=weights,
+            evaluator=evaluator,
+            defaults=defaults,
+        )
+
+    def _sources(self) -> dict[str, Source]:
+        own, recipe = self._owners, self._recipe
+        self._randomness.seed_for_building()
+        pin = own.setup.device.type == "cuda"
+        sources = build_sources(
+            self._hooks, recipe.config, own.topology, pin_memory=pin, resumable=self._saves
+        )
+        steps = sources["train"].steps_left({})
+        own.position.count_steps(own.topology.gather((steps, steps)))
+        if not recipe.registry.replaces("build_scheduler"):
+            recipe.schedule.check_total(own.position.total_steps)
+        return sources
+
+    def _model(self) -> nn.Module:
+        own, options = self._owners, self._recipe.config.train
+        own.activity.enter("setup")
+        self._randomness.seed_for_building()
+        device = None if shards_model(options, own.topology) else own.setup.device
+        own.setup.model = build_model(self._hooks.build_model, options, device)
+        return own.setup.model
+
+    def _update(self, model: nn.Module, events: Events, reduction: Reduction | None) -> Update:
+        own, hooks, optimizers = self._owners, self._hooks, self._owners.setup.optimizers
+        schedulers = [
+            checked_scheduler(hooks.build_scheduler(optimizer=each), own.position.total_steps)
+            for each in optimizers
+        ]
+        return Update(
+            model,
+            optimizers,
+            Rates(optimizers, schedulers),
+            self._recipe.config.train,
+            backward=hooks.backward,
+            optimizer_step=functools.partial(events.fire, "optimizer_step"),
+            plugins_steer=self._recipe.registry.may_steer("on_gradients"),
+            reduction=reduction,
+            metrics=own.metrics,
+            topology=own.topology,
+            device=own.setup.device,
+        )
+
+    def state(self, job: Job) -> RunState:
+        own, recipe, feed = self._owners, self._recipe, job.feeds["train"]
+        maths = maths_of(recipe, with_defaults=False) | feed.source.fixed_facts()
+        if feed.source.shards_itself:
+            maths["the ranks, over which the data shards itself"] = own.topology.data_size
+        pairs = zip(own.setup.optimizers, job.update.rates.schedulers, strict=True)
+        return RunState(
+            position=own.position,
+            requests=own.requests,
+            metrics=own.metrics,
+            rows=own.rows,
+            update=job.update,
+            feed=feed,
+            plugins=PluginStates(recipe.registry, job.model),
+            model=ModelState(job.model),
+            optimizers=[OptimizerState(job.model, *pair) for pair in pairs],
+            config=recipe.config.to_dict(),
+            maths=maths,
+            world_size=own.topology.size,
+        )
+
+    def loop(
+        self,
+        job: Job,
+        state: RunState | None,
+        append_row: Callable[[int, Mapping[str, float]], None],
+    ) -> tuple[Loop, Rescue]:
+        own, feed = self._owners, job.feeds["train"]
+        position, requests, activity = own.position, own.requests, own.activity
+        stored = state if self._saves else None
+        saver = Saver(stored, self._hooks, position, requests, own.rows, activity, own.topology)
+        transaction = Transaction(
+            position, requests, own.metrics, own.rows, feed, job.batches, job.weights
+        )
+        step = Step(
+            feed=feed,
+            batches=job.batches,
+            forward=job.forward,
+            update=job.update,
+            events=job.events,
+            requests=requests,
+            position=position,
+            activity=activity,
+        )
+        row_writer = RowWriter(
+            append=append_row,
+            metrics=own.metrics,
+            rows=own.rows,
+            rates=job.update.rates,
+            untrained=UntrainedParameters(job.model, speaks=own.topology.rank == 0),
+            events=job.events,
+            position=position,
+            activity=activity,
+        )
+        loop = Loop(
+            config=self._recipe.config,
+            position=position,
+            requests=requests,
+            feed=feed,
+            events=job.events,
+            transaction=transaction,
+            step=step,
+            evaluator=job.evaluator,
+            row_writer=row_writer,
+            saver=saver,
+        )
+        rescue = Rescue(
+            enabled=self._saves and own.topology.size == 1,
+            model=job.model,
+            registry=self._recipe.registry,
+            position=position,
+            requests=requests,
+            activity=activity,
+            transaction=transaction,
+            weights=job.weights,
+            saver=saver,
+        )
+        return loop, rescue

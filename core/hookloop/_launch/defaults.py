@@ -1,0 +1,96 @@
+"""Core's own implementation of each work hook."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from hookloop._data import nested
+from hookloop._data.feed import Feed
+from hookloop._distributed.rendezvous import start_process_group
+from hookloop._distributed.topology import Topology
+from hookloop._distributed.wrapping import parallelize
+from hookloop._launch.recipe import Recipe
+from hookloop._loop.activity import Activity
+from hookloop._loop.closure import Closure
+from hookloop._loop.evaluation import Evaluator
+from hookloop._loop.events import Events
+from hookloop._loop.position import Position
+from hookloop._loop.run import Run
+from hookloop._plugins.markers import does_work, hookimpl
+
+
+@attrs.frozen(eq=False)
+class SetupDefaults:
+    """Owns the defaults that need only the config, and so serve from the launch's start."""
+
+    _recipe: Recipe
+    _topology: Topology
+    _position: Position
+
+    @hookimpl
+    def init_distributed(self, run: Run) -> None:
+        start_process_group(run.rank, run.world_size, run.device, run.config.train.timeout)
+
+    @hookimpl
+    def build_collate(self) -> Callable[[list[Any]], Any]:
+        return nested.collate
+
+    @hookimpl
+    def parallelize(self, run: Run, model: nn.Module) -> nn.Module:
+        return parallelize(model, run.config.train, self._topology, run.device)
+
+    @hookimpl
+    def build_optimizer(self, model: nn.Module) -> Optimizer:
+        return self._recipe.optimizer.build(model)
+
+    @hookimpl
+    def build_scheduler(self, optimizer: Optimizer) -> LRScheduler:
+        position = self._position
+        return self._recipe.schedule.build(optimizer, lambda: position.total_steps)
+
+    @hookimpl
+    def backward(self, loss: Tensor) -> None:
+        torch.autograd.backward(loss)
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class LoopDefaults:
+    """Owns the defaults that need the data, the model and the optimizers to be built."""
+
+    _feeds: Mapping[str, Feed]
+    _evaluator: Evaluator
+    _closure: Closure
+    _needing_closure: Sequence[Optimizer]
+    _events: Events
+    _activity: Activity
+    _topology: Topology
+
+    @hookimpl
+    def fetch_batch(self, split: str) -> Any:
+        batch, indices = self._feeds[split].fetch()
+        self._activity.note_indices(indices)
+        # Loading has drawn from the generators only if it had no workers.
+        self._events.seed("fetch_batch", self._topology.data_rank, self._activity.batch_number)
+        return batch
+
+    @hookimpl
+    def evaluate(self, split: str) -> None:
+        self._evaluator.evaluate(split)
+
+    @hookimpl
+    def optimizer_step(self, run: Run) -> None:
+        for optimizer in run.optimizers:
+            if optimizer in self._needing_closure:
+                optimizer.step(self._closure)
+            else:
+                optimizer.step()
+
+
+DEFAULT_HOOKS = {
+    name for cls in (SetupDefaults, LoopDefaults) for name in dir(cls) if does_work(cls, name)
+}

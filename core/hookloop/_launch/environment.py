@@ -1,0 +1,84 @@
+"""The device to train on, and the record of what a launch ran with."""
+
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from hookloop import __version__
+from hookloop._config.tree import Node
+from hookloop._plugins.plugin import Plugin
+
+
+def choose_device(name: str, declared: Node, ranks: int) -> torch.device:
+    name = name.lower()
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "mps" if torch.mps.is_available() and ranks == 1 else name
+    if name == "cuda" and ranks > 1:
+        name = f"cuda:{os.environ.get('LOCAL_RANK') or torch.cuda.current_device()}"
+    elif name != "cpu" and ranks > 1:
+        raise declared.error(f"{ranks} ranks cannot share '{name}'. Use 'auto', 'cuda' or 'cpu'.")
+    device = torch.device(name)
+    if device.type == "cpu":
+        return device
+    present = torch.get_device_module(device).device_count()
+    if (device.index or 0) >= present:
+        found = f"torch {torch.__version__} finds {present} {device.type} devices here"
+        raise declared.error(f"'{name}' is not available: {found}. Use 'auto' or 'cpu'.")
+    if device.type == "cuda":
+        torch.cuda.init()
+        index = torch.cuda.current_device() if name == "cuda" else device.index
+        torch.cuda.set_device(index)
+        return torch.device("cuda", index)
+    return device
+
+
+def describe(
+    plugins: Iterable[Plugin], project: Path, device: torch.device, world_size: int
+) -> dict[str, Any]:
+    is_cuda = device.type == "cuda"
+    return {
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "command": sys.orig_argv,
+        "working_directory": str(Path.cwd()),
+        "git": _git(project) or _git(Path.cwd()),
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "numpy": np.__version__,
+        "hookloop": __version__,
+        "plugins": {plugin.name: _origin(plugin) for plugin in plugins},
+        "host": platform.node(),
+        "system": f"{platform.system()} {platform.release()}",
+        "device": str(device),
+        "device_name": torch.cuda.get_device_name(device) if is_cuda else platform.machine(),
+        "threads": torch.get_num_threads(),
+        "world_size": world_size,
+    }
+
+
+def _origin(plugin: Plugin) -> dict[str, str]:
+    cls = type(plugin.instance)
+    origin = {"class": f"{cls.__module__}:{cls.__qualname__}"}
+    if plugin.entry_point and (package := plugin.entry_point.dist):
+        origin |= {"distribution": package.name, "version": package.version}
+    return origin
+
+
+def _git(folder: Path) -> dict[str, Any] | None:
+    def ask(*arguments: str) -> str:
+        command = ["git", "--no-optional-locks", *arguments]
+        done = subprocess.run(command, cwd=folder, capture_output=True, check=True, timeout=5)
+        return done.stdout.decode(errors="replace").strip()
+
+    try:
+        return {"commit": ask("rev-parse", "HEAD"), "dirty": bool(ask("status", "-s", "-uno"))}
+    except (OSError, subprocess.SubprocessError):
+        return None

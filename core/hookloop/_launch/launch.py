@@ -1,0 +1,148 @@
+"""One launch, from `on_run_start` to `on_run_end`, for training, evaluating or a sandbox."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
+
+from hookloop._config.problems import ConfigError
+from hookloop._data.randomness import Randomness
+from hookloop._distributed.topology import Topology
+from hookloop._launch.build import Builder, Job
+from hookloop._launch.changes import require_one_config
+from hookloop._launch.defaults import SetupDefaults
+from hookloop._launch.environment import choose_device
+from hookloop._launch.lifetime import Lifetime
+from hookloop._launch.recipe import Recipe
+from hookloop._launch.resume import restore, resume
+from hookloop._launch.sandbox import Sandbox
+from hookloop._launch.shared_folder import SharedFolder
+from hookloop._launch.signals import exit_after, is_signal
+from hookloop._loop.activity import Activity, Ending
+from hookloop._loop.owners import Owners, Setup
+from hookloop._loop.position import Position
+from hookloop._loop.requests import Requests
+from hookloop._loop.run import Run
+from hookloop._metrics.metrics import Metrics
+from hookloop._metrics.rows import Rows
+
+logger = logging.getLogger("hookloop")
+
+
+class Launch:
+    """Owns one process's part in a run. It is used for one call of one of its methods."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        config, registry, topology = recipe.config, recipe.registry, Topology()
+        declared = recipe.tree.child("train").child("device")
+        device = choose_device(config.train.device, declared, topology.size)
+        self._recipe = recipe
+        self._owners = owners = Owners(
+            topology=topology,
+            position=Position(config.train),
+            requests=Requests(topology, plugins_may_skip=registry.may_steer("on_gradients")),
+            activity=Activity(),
+            metrics=Metrics(topology),
+            rows=Rows(),
+            setup=Setup(config.run.dir, device),
+        )
+        self._run = Run(config, registry, owners)
+        self._hooks = self._run.hook
+        self._randomness = Randomness(config.run.seed, device)
+        self._lifetime = Lifetime(
+            owners, self._hooks, registry.guards, self._randomness, config.train.timeout
+        )
+        registry.add_defaults(SetupDefaults(recipe, topology, owners.position))
+
+    def train(self, *, accept_changes: bool) -> Run:
+        owners, saves = self._owners, self._recipe.registry.replaces("save_checkpoint")
+        self._join_ranks()
+        require_one_config(self._recipe, owners.topology)
+        builder = self._builder(saves=saves)
+        with self._folder(saves=saves) as folder, self._lifetime.running():
+            job, state = self._start(builder), None
+            if saves or self._recipe.registry.replaces("load_checkpoint"):
+                state = builder.state(job)
+                owners.activity.enter("setup")
+                saved = self._hooks.load_checkpoint()
+                folder.warn_if_restarting(saved)
+                if saved is not None:
+                    feed = job.feeds["train"]
+                    resume(saved, state, self._recipe, owners, feed, accept_changes=accept_changes)
+                del saved  # Training must not hold a second copy of the weights.
+            loop, rescue = builder.loop(job, state, folder.write_row)
+
+            if folder.finished_at == owners.position.step and loop.done():
+                logger.info("the run in %s is finished: there is nothing to train", self._run.dir)
+                owners.rows.note_latest(folder.last_row())
+                owners.activity.end("already_finished")
+                return self._run
+            folder.begin_training(owners.position.step, owners.rows.written)
+            self._lifetime.protect(rescue)
+            if finished := loop.train():
+                folder.mark_finished(owners.position.step)
+            else:
+                lost = "" if saves else ", with no plugin to save a checkpoint"
+                logger.info("paused at step %d (%s)%s", self._run.step, owners.requests.pause, lost)
+            owners.activity.end(self._ending(finished=finished))
+        if not finished:
+            exit_after(owners.requests.pause)
+        return self._run
+
+    def evaluate(self, saved: Mapping[str, Any]) -> dict[str, float]:
+        owners, builder = self._owners, self._builder(saves=False)
+        self._join_ranks()
+        owners.setup.dir = owners.topology.broadcast(owners.setup.dir)
+        with self._lifetime.running():
+            job = self._start(builder)
+            restore(saved, builder.state(job), owners, job.feeds["train"])
+            owners.position.forget_evaluations()
+            owners.rows.take_scores()
+            for kind in ("val", "test"):
+                job.evaluator.evaluate_all(kind)
+            owners.activity.end("evaluated")
+        return owners.rows.take_scores()
+
+    @contextmanager
+    def sandbox(self) -> Iterator[Sandbox]:
+        if self._owners.topology.size > 1:
+            raise ConfigError("a step is repeated in one process. Start this without torchrun.")
+        self._join_ranks()
+        with self._folder(saves=False), self._lifetime.running():
+            job = self._start(self._builder(saves=False))
+            job.events.fire("on_train_start")
+            yield Sandbox(self._run, self._owners, job.forward)
+            self._owners.activity.end("evaluated")
+
+    def _join_ranks(self) -> None:
+        self._hooks.init_distributed()
+        self._owners.topology.require_group()
+
+    def _folder(self, *, saves: bool) -> closing[SharedFolder]:
+        owners = self._owners
+        return closing(
+            SharedFolder(self._recipe, owners.topology, owners.setup.device, saves=saves)
+        )
+
+    def _builder(self, *, saves: bool) -> Builder:
+        return Builder(
+            recipe=self._recipe,
+            owners=self._owners,
+            hooks=self._hooks,
+            randomness=self._randomness,
+            saves=saves,
+        )
+
+    def _start(self, builder: Builder) -> Job:
+        self._hooks.on_run_start()
+        job = builder.job()
+        self._recipe.registry.add_defaults(job.defaults)
+        for feed in job.feeds.values():
+            self._lifetime.at_end(feed.close)
+        return job
+
+    def _ending(self, *, finished: bool) -> Ending:
+        requests = self._owners.requests
+        if finished:
+            return "finished" if requests.stop is None else "stopped"
+        return "signalled" if is_signal(requests.pause) else "paused"

@@ -1,0 +1,93 @@
+"""Sees to it that a launch ends cleanly, and that `on_error` and `on_run_end` reach everyone."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+import torch
+
+from hookloop._data.randomness import Randomness
+from hookloop._distributed.watchdog import Watchdog
+from hookloop._launch.signals import Signals
+from hookloop._loop.owners import Owners
+from hookloop._loop.rescue import Rescue
+from hookloop._plugins.guards import Guards
+from hookloop._plugins.registry import Hooks
+
+logger = logging.getLogger("hookloop")
+
+
+class Lifetime:
+    """Owns what lasts as long as a launch: the signal handlers, the watchdog and the clean-ups."""
+
+    def __init__(
+        self, owners: Owners, hooks: Hooks, guards: Guards, randomness: Randomness, timeout: float
+    ) -> None:
+        self._owners = owners
+        self._hooks = hooks
+        self._guards = guards
+        self._randomness = randomness
+        self._timeout = timeout
+        self._signals = Signals()
+        self._clean_ups = ExitStack()
+        self._rescue: Rescue | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        topology, watchdog = self._owners.topology, None
+        with ExitStack() as stack:
+            stack.enter_context(self._signals.installed())
+            stack.enter_context(self._randomness.preserved())
+            stack.enter_context(torch.enable_grad())
+            if topology.size > 1:
+                watchdog = Watchdog(self._owners.setup.dir, topology, self._timeout, self._status)
+                stack.enter_context(closing(watchdog))
+            stack.callback(self._end)
+            stack.enter_context(self._clean_ups)
+            try:
+                yield
+                topology.barrier()  # No rank leaves while another may yet fail.
+            except Exception as error:
+                explained = watchdog.explain(error) if watchdog else error
+                self._fail(explained)
+                if explained is error:
+                    raise
+                raise explained from None
+            except BaseException as error:
+                interrupted = self._signals.received or isinstance(error, KeyboardInterrupt)
+                self._owners.activity.end("signalled" if interrupted else "failed")
+                raise
+            if watchdog:
+                watchdog.close()
+        if errors := self._guards.clean_up_errors:
+            raise errors[0]
+
+    def at_end(self, clean_up: Callable[[], object]) -> None:
+        """Has `clean_up` run before `on_run_end`, however the launch ends."""
+        self._clean_ups.callback(clean_up)
+
+    def protect(self, rescue: Rescue) -> None:
+        """From here on there is something to save, after a signal and after an exception."""
+        self._rescue = rescue
+        self._signals.pause_from_now_on(self._owners.requests.ask_pause)
+
+    def _status(self) -> tuple[int, int, str]:
+        activity, position = self._owners.activity, self._owners.position
+        return activity.heartbeats, position.step + position.in_step, activity.phase
+
+    def _fail(self, error: Exception) -> None:
+        activity, rescue = self._owners.activity, self._rescue
+        activity.end("failed")
+        can_save = rescue is not None and rescue.is_possible()
+        self._hooks.on_error(error=error, phase=activity.phase, batch=activity.batch)
+        try:
+            if rescue is not None:
+                rescue.finish(save=can_save)
+        except Exception:  # It must not hide the error that ended the run.
+            logger.exception("the last checkpoint failed too")
+
+    def _end(self) -> None:
+        self._owners.activity.enter("events")
+        self._hooks.on_run_end()
+        for failure in self._guards.clean_up_errors:
+            logger.error("a plugin failed while cleaning up: %r", failure, exc_info=failure)

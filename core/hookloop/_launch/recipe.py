@@ -1,0 +1,92 @@
+"""Everything that the config asks for, validated, before anything is built."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from hookloop._config import options
+from hookloop._config.layers import Source, load_tree
+from hookloop._config.problems import Problems
+from hookloop._config.schema import Config, EvalOptions, RunOptions, TrainOptions
+from hookloop._config.tree import Node, Text
+from hookloop._config.writer import plain_options
+from hookloop._optim.optimizers import OptimizerRecipe
+from hookloop._optim.schedules import ScheduleRecipe
+from hookloop._plugins.declared import Declarations
+from hookloop._plugins.registry import Registry
+
+logger = logging.getLogger("hookloop")
+
+_SECTIONS = ("run", "task", "train", "eval", "optimizer", "schedule", "plugins")
+
+
+@attrs.frozen
+class Recipe:
+    """Owns the validated config, and the plugins that it declares."""
+
+    config: Config
+    registry: Registry
+    optimizer: OptimizerRecipe
+    schedule: ScheduleRecipe
+    tree: Node
+
+
+def load_recipe(
+    source: Source,
+    overrides: Sequence[str] = (),
+    task: object | None = None,
+    plugins: Iterable[object] | Mapping[str, object] = (),
+) -> Recipe:
+    problems = Problems()
+    with problems.gather():
+        tree = load_tree(source, overrides, problems)
+        for name in tree.entries().keys() - set(_SECTIONS):
+            problems.add(options.unknown_option(tree, name, (*_SECTIONS, "extends")))
+        with problems.gather():
+            run = options.read(_with_run_dir(tree.child("run"), source), RunOptions)
+        with problems.gather():
+            train = options.read(tree.child("train"), TrainOptions)
+        with problems.gather():
+            _check_length(tree.child("train"))
+        with problems.gather():
+            evaluation = options.read(tree.child("eval"), EvalOptions)
+        with problems.gather():
+            optimizer = OptimizerRecipe.read(tree.child("optimizer"))
+        with problems.gather():
+            schedule = ScheduleRecipe.read(tree.child("schedule"))
+        declared = Declarations(tree, task, plugins, problems)
+        registry = Registry(declared.plugins, problems)
+    problems.raise_any()
+
+    resolved: dict[str, Any] = {"run": plain_options(run), **declared.resolved_task}
+    resolved |= {"train": plain_options(train), "eval": plain_options(evaluation)}
+    for section, hook, recipe in (
+        ("optimizer", "build_optimizer", optimizer),
+        ("schedule", "build_scheduler", schedule),
+    ):
+        given = not tree.child(section).is_null
+        if given or not registry.replaces(hook):
+            resolved[section] = recipe.resolved()
+        if given and registry.replaces(hook):
+            logger.warning("a plugin replaces %s, so core ignores the '%s' section.", hook, section)
+    resolved["plugins"] = declared.resolved_plugins
+    config = Config(run=run, train=train, eval=evaluation, resolved=resolved)
+    return Recipe(config, registry, optimizer, schedule, tree)
+
+
+def _with_run_dir(node: Node, source: Source) -> Node:
+    folder = node.child("dir")
+    if folder.is_null:
+        name = "run" if isinstance(source, Mapping) else Path(source).stem
+        folder = folder.holding(Text(f"runs/{name}"))
+    folder = attrs.evolve(folder, place=attrs.evolve(folder.place, base=Path.cwd()))
+    return node.holding(node.entries() | {"dir": folder})
+
+
+def _check_length(train: Node) -> None:
+    train.entries()
+    if train.child("steps").is_null and train.child("epochs").is_null:
+        raise train.error("the run has no end. Set 'steps', 'epochs' or both.")

@@ -1,0 +1,53 @@
+"""Carries a run on from a checkpoint."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from hookloop._checkpoints.state import RunState, has_progress, settings_of
+from hookloop._data.feed import Feed
+from hookloop._launch.changes import review_changes
+from hookloop._launch.recipe import Recipe
+from hookloop._loop.owners import Owners
+
+logger = logging.getLogger("hookloop")
+
+
+def resume(
+    saved: Mapping[str, Any],
+    state: RunState,
+    recipe: Recipe,
+    owners: Owners,
+    feed: Feed,
+    *,
+    accept_changes: bool,
+) -> None:
+    """Restores `saved`, unless the config has changed its maths, and says what follows."""
+    if not has_progress(saved):
+        state.load_weights(saved)
+        return
+    earlier = settings_of(saved)
+    review_changes(earlier, recipe, state.maths, accept=accept_changes)
+    restore(saved, state, owners, feed)
+    logger.info("resumed at step %d", owners.position.step)
+    lengths = owners.position.total_steps, earlier["total_steps"]
+    if lengths[0] != lengths[1] and owners.requests.stop is None:
+        logger.info(
+            "the run now has %s steps, not %s. The schedule is laid out as if it had always "
+            "had them, which gives the next update a rate of %.3g",
+            *(total or "an unknown number of" for total in lengths),
+            owners.setup.optimizers[0].param_groups[0].get("lr", 0.0) * owners.requests.lr_scale,
+        )
+
+
+def restore(saved: Mapping[str, Any], state: RunState, owners: Owners, feed: Feed) -> None:
+    is_whole, position = has_progress(saved), owners.position
+    state.load_weights(saved)
+    if not is_whole:
+        return
+    state.load_progress(saved)
+    if feed.end_epoch_if_data_shrank():
+        position.reopen_step()
+    position.note_data(any_left=owners.requests.agree(has_data=feed.has_data))
+    position.count_steps(owners.topology.gather((feed.source.steps_left({}), feed.steps_left())))
+    state.load_plugins_and_optimizers(saved)

@@ -1,0 +1,89 @@
+"""Takes a step's batches from a feed, through the `fetch_batch` hook."""
+
+from collections.abc import Iterator
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from hookloop._data.feed import Feed
+from hookloop._data.randomness import Randomness
+from hookloop._distributed.topology import Topology
+from hookloop._loop.activity import Activity
+from hookloop._loop.position import Position
+from hookloop._metrics.metrics import Metrics
+from hookloop._plugins.registry import Hooks
+
+
+class Batch(NamedTuple):
+    """The data of one forward pass, with what the loop knows of it."""
+
+    data: Any
+    seed: int
+    samples: int | None
+    is_last: bool = True
+    """Whether it is this rank's last batch of the step."""
+    is_padding: bool = False
+    """Whether it only keeps this rank in step with the others. It then has no weight."""
+
+
+class Batches:
+    """Owns the batches of the training step under way, where an optimizer needs them again."""
+
+    def __init__(
+        self,
+        hooks: Hooks,
+        randomness: Randomness,
+        position: Position,
+        activity: Activity,
+        metrics: Metrics,
+        topology: Topology,
+        *,
+        keep: bool,
+    ) -> None:
+        self._hooks = hooks
+        self._randomness = randomness
+        self._position = position
+        self._activity = activity
+        self._metrics = metrics
+        self._topology = topology
+        self._keep = keep
+        self._kept: list[Batch] = []
+
+    def of_step(self, feed: Feed, first_number: int = 0) -> Iterator[Batch]:
+        activity, position, trains = self._activity, self._position, feed.split == "train"
+        # Every evaluation gets the same draws, so that scores differ by the weights alone.
+        step, epoch = (position.step, position.epoch) if trains else (0, 0)
+        rank, number = self._topology.data_rank, first_number
+        activity.enter("data")
+        asked = perf_counter()
+        feed.begin_step(epoch)  # Several ranks may read ahead here.
+        activity.add_data_wait(perf_counter() - asked)
+        while feed.has_batch:
+            activity.enter("data")
+            activity.turn_to_batch(number, self._randomness.seed_at(feed.split, step, rank, number))
+            batch = self._fetch(feed)
+            if self._keep and trains:
+                self._kept.append(batch)
+            activity.enter("forward" if trains else "evaluation", batch.data)
+            yield batch
+            number += 1
+
+    def _fetch(self, feed: Feed) -> Batch:
+        asked, is_padding = perf_counter(), not feed.has_own_batch
+        if is_padding:
+            with self._metrics.muted():
+                data = self._hooks.fetch_batch(split=feed.split)
+        else:
+            data = self._hooks.fetch_batch(split=feed.split)
+        self._activity.add_data_wait(perf_counter() - asked)
+        samples = 0 if is_padding else feed.samples
+        return Batch(data, self._activity.batch_seed, samples, not feed.has_batch, is_padding)
+
+    def again(self) -> Iterator[Batch]:
+        """The training step's batches once more, with the same seeds."""
+        for number, batch in enumerate(self._kept):
+            self._activity.turn_to_batch(number, batch.seed)
+            yield batch
+
+    def release(self) -> None:
+        self._kept.clear()
+        self._activity.leave_batches()

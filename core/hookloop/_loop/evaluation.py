@@ -1,0 +1,101 @@
+"""Validation and test. They leave no trace on the training."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import MappingProxyType
+
+import attrs
+import torch
+from torch import nn
+
+from hookloop._data.feed import Feed
+from hookloop._data.randomness import Randomness
+from hookloop._loop.activity import Activity
+from hookloop._loop.batches import Batches
+from hookloop._loop.events import Events
+from hookloop._loop.forward import Forward
+from hookloop._loop.position import Position
+from hookloop._loop.requests import Requests
+from hookloop._loop.transaction import WeightWatch
+from hookloop._metrics.metrics import Metrics
+from hookloop._metrics.rows import Rows
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Evaluator:
+    """Owns the order of the work in an evaluation. All state belongs to others."""
+
+    _model: nn.Module
+    _feeds: Mapping[str, Feed]
+    _batches: Batches
+    _forward: Forward
+    _events: Events
+    _randomness: Randomness
+    _position: Position
+    _requests: Requests
+    _activity: Activity
+    _metrics: Metrics
+    _rows: Rows
+    _weights: WeightWatch
+
+    def evaluate_all(self, kind: str) -> bool:
+        """Scores the splits of "val" or "test" that this step lacks. False after a pause."""
+        position, activity = self._position, self._activity
+        for split in self._feeds:
+            if split.partition("/")[0] == kind and split not in position.evaluated:
+                if self._requests.pause is None:
+                    activity.enter("evaluation")
+                    self._weights.mark()
+                    with self._randomness.preserved(), activity.evaluating(split):
+                        self._events.hooks.evaluate(split=split)
+                    activity.enter("events")
+                if split not in position.evaluated:
+                    return False
+        return True
+
+    def evaluate(self, split: str) -> None:
+        """The work of the `evaluate` hook."""
+        hooks, metrics = self._events.hooks, self._metrics
+        with _eval_mode(self._forward.model, self._model), torch.no_grad():
+            with metrics.evaluating(split):
+                hooks.on_eval_start(split=split)
+                if not self._score(self._feeds[split]):
+                    return  # An exception would keep wrappers from putting back what they swapped.
+                self._activity.enter("events")
+                scores = metrics.take_split()
+            self._events.seed("derive_metrics")
+            hooks.derive_metrics(metrics=scores)
+            self._rows.add_scores(split, scores)
+            self._position.note_evaluated(split)
+            hooks.on_eval_end(split=split, metrics=MappingProxyType(scores))
+            metrics.drop_collected()
+
+    def _score(self, feed: Feed) -> bool:
+        """Goes through the split, in steps of one batch a rank. False if a pause cut that short."""
+        for number in itertools.count():
+            for batch in self._batches.of_step(feed, number):
+                self._events.fire_for(batch, "on_eval_batch_start")
+                self._forward(batch)
+                self._events.fire_for(batch, "on_eval_batch_end")
+            self._metrics.commit()
+            feed.finish_step()
+            any_left = self._requests.agree(has_data=feed.has_data)
+            if not any_left or self._requests.pause is not None:
+                break
+        feed.rewind()
+        return not any_left
+
+
+@contextmanager
+def _eval_mode(*models: nn.Module) -> Iterator[None]:
+    """Afterwards each module has its own mode back: a frozen BatchNorm stays frozen."""
+    modes = {module: module.training for model in models for module in model.modules()}
+    for model in models:
+        model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():  # Parents come first, and train() is recursive.
+            if module.training != training:
+                module.train(training)

@@ -1,0 +1,40 @@
+"""The owners that exist from the start of a launch, before anything is built."""
+
+from pathlib import Path
+
+import attrs
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from hookloop._distributed.topology import Topology
+from hookloop._loop.activity import Activity
+from hookloop._loop.position import Position
+from hookloop._loop.requests import Requests
+from hookloop._metrics.metrics import Metrics
+from hookloop._metrics.rows import Rows
+from hookloop._optim.update import Update
+
+
+@attrs.define(eq=False)
+class Setup:
+    """Owns what the launch has set up so far. Hooks fire while it does, so `run` needs to know."""
+
+    dir: Path
+    device: torch.device
+    model: nn.Module | None = None
+    optimizers: tuple[Optimizer, ...] = ()
+    update: Update | None = None
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Owners:
+    """What `run` is a view of. Every other part of the loop is given only those that it uses."""
+
+    topology: Topology
+    position: Position
+    requests: Requests
+    activity: Activity
+    metrics: Metrics
+    rows: Rows
+    setup: Setup

@@ -1,0 +1,52 @@
+"""Puts a step's row together, writes it and announces it."""
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+
+import attrs
+
+from hookloop._loop.activity import Activity
+from hookloop._loop.events import Events
+from hookloop._loop.position import Position
+from hookloop._metrics.metrics import Metrics
+from hookloop._metrics.rows import Rows, join
+from hookloop._optim.rates import Rates
+from hookloop._optim.untrained import UntrainedParameters
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class RowWriter:
+    """Owns the way from what was reported to metrics.jsonl and `on_metrics`."""
+
+    _append: Callable[[int, Mapping[str, float]], None]
+    _metrics: Metrics
+    _rows: Rows
+    _rates: Rates
+    _untrained: UntrainedParameters
+    _events: Events
+    _position: Position
+    _activity: Activity
+
+    @property
+    def has_written(self) -> bool:
+        """Whether the current step has a row."""
+        return bool(self._rows.written)
+
+    def write(self) -> None:
+        """Called again for one step, it adds only the metrics that are new."""
+        position, hooks = self._position, self._events.hooks
+        self._activity.enter("events")
+        self._events.seed("on_metrics")
+        row = self._metrics.take_row(ends_epoch=position.epoch_over, written=self._rows.written)
+        if not self.has_written:
+            self._untrained.check()
+            row = join(self._core_metrics(), row, "the loop", "the task or a plugin")
+            hooks.derive_metrics(metrics=row)
+        if row := self._rows.extend(position.step, row):
+            self._append(position.step, row)
+            hooks.on_metrics(metrics=MappingProxyType(row))
+
+    def _core_metrics(self) -> dict[str, float]:
+        found = {"epoch": self._position.epoch, **self._rates.used}
+        found |= {f"count/{name}": total for name, total in self._metrics.counted().items()}
+        return {name: float(value) for name, value in found.items()}

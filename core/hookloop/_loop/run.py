@@ -1,0 +1,318 @@
+"""`run`: what every hook can see of the training, and ask of it."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Literal, NoReturn, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hookloop._config.problems import ConfigError
+from hookloop._config.schema import Config
+from hookloop._loop.activity import Ending
+from hookloop._loop.collectives import Collectives
+from hookloop._loop.owners import Owners
+from hookloop._metrics.mean import Mean, as_mean, check_scalar
+from hookloop._plugins.registry import Hooks, Registry
+
+T = TypeVar("T")
+Number = TypeVar("Number", Tensor, int, float)
+
+
+class ReadOnlyError(ConfigError, AttributeError):
+    """Code has tried to set an attribute of `run`."""
+
+
+class Run:
+    """A read-only view of the training, with the requests that a plugin can make of it.
+
+    Core makes it, every hook is offered it, and `hookloop.train` returns it. Setting any attribute
+    but `lr_scale` raises.
+    """
+
+    def __init__(self, config: Config, registry: Registry, owners: Owners) -> None:
+        self._config = config
+        self._registry = registry
+        self._guards = registry.guards
+        self._topology = owners.topology
+        self._position = owners.position
+        self._requests = owners.requests
+        self._activity = owners.activity
+        self._metrics = owners.metrics
+        self._rows = owners.rows
+        self._setup = owners.setup
+        self._plugins = MappingProxyType({each.name: each.instance for each in registry.plugins})
+        self._collectives = Collectives(
+            owners.topology, registry.guards, owners.activity, owners.setup.device
+        )
+        # The hooks refer to the run, so a strong reference back would keep the model alive.
+        self._hooks: weakref.WeakValueDictionary[str, Hooks] = weakref.WeakValueDictionary()
+
+    def __repr__(self) -> str:
+        return f"<Run at step {self.step} in {self.dir}>"
+
+    if not TYPE_CHECKING:  # A type checker would take this to allow any attribute.
+
+        def __setattr__(self, name: str, value: object) -> None:
+            if name != "lr_scale" and "_hooks" in vars(self):
+                self._refuse_write(name)
+            super().__setattr__(name, value)
+
+        def __delattr__(self, name: str) -> None:
+            self._refuse_write(name)
+
+    def _refuse_write(self, name: str) -> NoReturn:
+        message = f"run.{name} cannot be set: run is read-only, except for run.lr_scale."
+        if plugin := self._guards.current:
+            package = type(plugin.instance).__module__.partition(".")[0]
+            message += (
+                f" If you have installed {package}, upgrade it. If it is your own, keep the value "
+                "on the plugin, or use hookloop.sandbox to repeat a step."
+            )
+        raise ReadOnlyError(message)
+
+    # The launch
+
+    @property
+    def config(self) -> Config:
+        """The validated `run`, `train` and `eval` sections. `config.to_dict()` has all the YAML."""
+        return self._config
+
+    @property
+    def dir(self) -> Path:
+        """The run folder. A plugin writes in a subfolder of its own."""
+        return self._setup.dir
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model and the batches are."""
+        return self._setup.device
+
+    @property
+    def rank(self) -> int:
+        """This process's number, from 0."""
+        return self._topology.rank
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks."""
+        return self._topology.size
+
+    @property
+    def plugins(self) -> Mapping[str, object]:
+        """The instances by name, in the order of their events. The task's name is "task"."""
+        return self._plugins
+
+    @property
+    def hook(self) -> Hooks:
+        """Fires a hook, filling in `run`: `run.hook.on_media(name=..., kind=..., value=...)`."""
+        if (hooks := self._hooks.get("bound")) is None:
+            hooks = self._hooks["bound"] = self._registry.bind(self)
+        return hooks
+
+    @property
+    def model(self) -> nn.Module:
+        """The module that `build_model` returned, with no wrapper around it."""
+        if self._setup.model is None:
+            raise AttributeError("run.model is not built yet. Use it from on_train_start on.")
+        return self._setup.model
+
+    @property
+    def optimizers(self) -> tuple[Optimizer, ...]:
+        """The optimizers. It is empty until they are built."""
+        return self._setup.optimizers
+
+    @property
+    def ending(self) -> Ending | None:
+        """Why the launch has ended, for `on_run_end`, and None before: "finished", "stopped" (by
+        `stop`), "paused" (by `pause`), "signalled", "failed", "already_finished" (so that there
+        was nothing to train) or "evaluated" (it was not meant to train)."""
+        return self._activity.ending
+
+    @property
+    def finished(self) -> bool:
+        """Whether `ending` is "finished", "stopped" or "already_finished"."""
+        return self.ending in ("finished", "stopped", "already_finished")
+
+    # The position
+
+    @property
+    def step(self) -> int:
+        """The number of steps done."""
+        return self._position.step
+
+    @property
+    def total_steps(self) -> int | None:
+        """The steps that the run will have, or None if the data's length is needed and unknown."""
+        return self._position.total_steps
+
+    @property
+    def epoch(self) -> int:
+        """The number of epochs done, which is also the number of the current one, from 0."""
+        return self._position.epoch
+
+    @property
+    def split(self) -> str:
+        """The split being evaluated, else "train"."""
+        return self._activity.split
+
+    @property
+    def batch_indices(self) -> Sequence[int] | None:
+        """The dataset indices of the batch in hand, or None for a stream or a loader."""
+        return self._activity.batch_indices
+
+    @property
+    def batch_seed(self) -> int:
+        """The seed of Python, NumPy (its low 32 bits) and torch in that batch's `compute_loss`."""
+        return self._activity.batch_seed
+
+    @property
+    def data_wait(self) -> float:
+        """The seconds that this rank has waited for training batches, in this launch."""
+        return self._activity.data_wait
+
+    # The latest update
+
+    @property
+    def loss(self) -> float | None:
+        """The latest step's mean loss over all ranks, from `on_gradients` on. It is None for a
+        step of weight zero."""
+        return update.loss if (update := self._setup.update) else None
+
+    @property
+    def loss_scale(self) -> float:
+        """What fp16 multiplied that loss by. Above 1, a non-finite gradient is only an overflow."""
+        return update.loss_scale if (update := self._setup.update) else 1.0
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The norm of the latest gradient, before clipping."""
+        return update.grad_norm if (update := self._setup.update) else None
+
+    @property
+    def updated(self) -> bool:
+        """Whether the latest step changed the weights."""
+        return update.applied if (update := self._setup.update) else False
+
+    # Metrics
+
+    @property
+    def metrics(self) -> Mapping[str, float]:
+        """The latest value of each metric that has been logged."""
+        return dict(self._rows.latest)
+
+    @property
+    def counters(self) -> Mapping[str, float]:
+        """The totals of `count`, and core's `samples` and `skipped_steps`.
+
+        On one rank they are up to date, so looking reads any counted tensors from the device. On
+        several, they are the whole job's as of the last row.
+        """
+        return self._metrics.counted()
+
+    @property
+    def collected(self) -> Mapping[str, Tensor]:
+        """What `collect` gathered, on the CPU. For `derive_metrics` and `on_eval_end`."""
+        return self._metrics.collected
+
+    def log(self, name: str, value: Tensor | Mean | float) -> None:
+        """Adds to the next row, averaged since the last one. It reads nothing from the device.
+
+        A bare value weighs 1. In an evaluation it joins the split's metrics, as `val/NAME`.
+        """
+        plugin = self._guards.current
+        source = "run.log" if plugin is None else f"run.log in '{plugin.name}'"
+        self._metrics.log(name, as_mean(name, value, 1.0), source)
+
+    def count(self, name: str, n: Tensor | float) -> None:
+        """Adds to a counter, logged as `count/NAME`. It is ignored in evaluation.
+
+        Counters are summed over ranks and survive restarts. `tokens` and `flops` feed throughput.
+        """
+        check_scalar(name, n)
+        if name in ("samples", "skipped_steps"):
+            raise ValueError(f"core counts '{name}' itself. Use another name.")
+        self._metrics.count(name, n)
+
+    def collect(self, name: str, tensor: Tensor) -> None:
+        """Gathers `tensor` along its first dimension over an evaluation split and all ranks.
+
+        For a metric that is no mean, such as AUROC: `derive_metrics` finds the whole in
+        `run.collected[name]`. It is ignored in training.
+        """
+        self._metrics.collect(name, tensor)
+
+    # Requests
+
+    @property
+    def stop_reason(self) -> str | None:
+        """What `stop` was given, if it has been called."""
+        return self._requests.stop_asked
+
+    @property
+    def lr_scale(self) -> float:
+        """A multiplier on the schedule, for plateau rules. It is saved with the run."""
+        return self._requests.lr_scale
+
+    @lr_scale.setter
+    def lr_scale(self, value: float) -> None:
+        self._refuse_observer("set run.lr_scale")
+        self._requests.scale_rates(value)
+
+    def stop(self, reason: str) -> None:
+        """Every rank finishes this step, and training ends for good, with validation and test."""
+        self._refuse_observer("call run.stop")
+        self._requests.ask_stop(str(reason))
+
+    def pause(self, reason: str) -> None:
+        """As a signal does: every rank finishes this step and saves, and the launch ends.
+
+        The next launch carries on. An evaluation under way is dropped, and repeated then.
+        """
+        self._requests.ask_pause(str(reason))
+
+    def request_checkpoint(self) -> None:
+        """Every rank saves once this step's events have fired, if a plugin stores checkpoints."""
+        self._requests.ask_save()
+
+    def skip_update(self, reason: str) -> None:
+        """From `on_gradients`: no rank applies this update. Step and schedule still advance."""
+        self._refuse_observer("call run.skip_update")
+        self._requests.ask_skip(str(reason))
+
+    def _refuse_observer(self, action: str) -> None:
+        plugin = self._guards.current
+        if plugin is not None and plugin.observes:
+            raise RuntimeError(f"'{plugin.name}' may only observe, so it cannot {action}.")
+
+    # Other plugins and other ranks
+
+    def find_plugin(self, cls: type[T]) -> T | None:
+        """Returns the first plugin that is a `cls`, whatever the YAML calls it, or None.
+
+        A plugin that cannot do without it also says `required_plugins: ClassVar = (cls,)`, and a
+        config that lacks it is then refused when it is loaded.
+        """
+        return next((each for each in self._plugins.values() if isinstance(each, cls)), None)
+
+    def all_reduce(self, value: Number, op: Literal["sum", "min", "max"] = "sum") -> Number:
+        """Returns a number or a tensor combined over all ranks, element by element.
+
+        Every rank must make the call, as with `all_gather` and `broadcast`. So all three raise,
+        even on one rank, where ranks may not all arrive: in a batch's hooks, `on_media`,
+        `on_checkpoint_saved` and `on_checkpoint_failed`, after a failure, and in another thread.
+        """
+        result: Number = self._collectives.all_reduce(value, op)
+        return result
+
+    def all_gather(self, value: T) -> list[T]:
+        """Returns every rank's `value`, in the order of the ranks. It must pickle."""
+        return self._collectives.all_gather(value)
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """Returns the `value` of the rank `source`. It must pickle."""
+        result: T = self._collectives.broadcast(value, source)
+        return result

@@ -1,0 +1,167 @@
+"""Takes in what tasks and plugins report on one rank, and adds it up over all."""
+
+import math
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hookloop._distributed.topology import Topology
+from hookloop._metrics.mean import Mean
+from hookloop._metrics.sums import Sums, Totals, combine, means
+
+
+class _Window:
+    """Owns the means that wait for a row: training's since the last row, or one split's."""
+
+    def __init__(self) -> None:
+        self.sums = Sums()
+        self._sources: dict[str, str] = {}
+
+    def add(self, name: str, value: Tensor | float, weight: Tensor | float, source: str) -> None:
+        if self._sources.setdefault(name, source) != source:
+            raise two_sources(name, self._sources[name], source)
+        self.sums.add(name, value, weight)
+
+
+def two_sources(name: str, first: str, second: str) -> ValueError:
+    return ValueError(f"the metric '{name}' comes from both {first} and {second}. Rename one.")
+
+
+class Metrics:
+    """Owns the means, the counters and the collected tensors that have been reported."""
+
+    def __init__(self, topology: Topology) -> None:
+        self.collected: Mapping[str, Tensor] = {}
+        self._topology = topology
+        self._window = _Window()
+        self._epoch = Sums()
+        self._counters = Sums()
+        self._counted_by_all: Totals = {}
+        self._collecting: list[tuple[int, str, Tensor]] = []
+        self._commits = 0
+        self._split: str | None = None
+        self._muted = False
+
+    def add_batch(self, result: Mapping[str, Mean], samples: int | None) -> None:
+        if self._muted:
+            return
+        self.count("samples", math.nan if samples is None else samples)
+        for name, mean in result.items():
+            # A training step's loss is read with its gradient norm, and comes through add_step.
+            if name != "loss" or self._split is not None:
+                name = f"{self._split or 'train'}/{name}"
+                self._window.add(name, mean.value, mean.weight, "compute_loss")
+
+    def add_step(self, loss: float, weight: float, norm: float | None, *, updated: bool) -> None:
+        """These numbers are already those of the whole job, so only rank 0 adds them."""
+        if self._topology.rank == 0:
+            self._window.add("train/loss", loss, weight, "the loop")
+            self._epoch.add("train/epoch_loss", loss, weight)
+            if norm is not None:
+                self._window.add("train/grad_norm", norm, 1.0, "the loop")
+            if not updated:
+                self.count("skipped_steps", 1)
+
+    def log(self, name: str, mean: Mean, source: str) -> None:
+        if self._split is not None and not name.startswith(f"{self._split}/"):
+            name = f"{self._split}/{name}"
+        if not self._muted:
+            self._window.add(name, mean.value, mean.weight, source)
+
+    def count(self, name: str, amount: Tensor | float) -> None:
+        if self._split is None and not self._muted:
+            self._counters.add(name, amount)
+
+    def collect(self, name: str, values: Tensor) -> None:
+        if self._split is not None and not self._muted:
+            kept = torch.atleast_1d(values.detach().to("cpu", copy=True))
+            self._collecting.append((self._commits, name, kept))
+
+    def counted(self) -> dict[str, float]:
+        found = self._counters.totals() if self._topology.size == 1 else self._counted_by_all
+        totals = {name: total for name, (total, _) in found.items()}
+        if math.isnan(totals.get("samples", 0)):  # some batch did not show its size
+            del totals["samples"]
+        return {name: int(n) if n.is_integer() and n < 2**53 else n for name, n in totals.items()}
+
+    def commit(self) -> None:
+        """Makes final what has been reported. It comes once a step and once an evaluation batch."""
+        self._commits += 1
+        for sums in self._all_sums():
+            sums.commit()
+
+    def roll_back(self) -> None:
+        """Forgets what a step that failed has reported."""
+        for sums in self._all_sums():
+            sums.roll_back()
+
+    def take_row(self, *, ends_epoch: bool, written: Container[str]) -> dict[str, float]:
+        """Returns the means since the last row, over all ranks.
+
+        A name that has been `written` for this step already keeps its terms for the next row.
+        """
+        self.commit()
+        window, epoch, counters = _over_ranks(self._gather())
+        self._counted_by_all = counters
+        own = self._window.sums
+        own.reset({name: sums for name, sums in own.totals().items() if name in written})
+        window = {name: sums for name, sums in window.items() if name not in written}
+        if ends_epoch:
+            self._epoch.reset()
+        return means(window | epoch if ends_epoch else window)
+
+    def take_split(self) -> dict[str, float]:
+        """The means of the split being evaluated, over all ranks. It also fills `collected`."""
+        parts = self._topology.gather((self._window.sums.totals(), self._collecting))
+        pieces: dict[str, list[Tensor]] = {}
+        # By batch and then by rank, which is the dataset's own order.
+        for _, name, piece in sorted((e for _, part in parts for e in part), key=lambda e: e[0]):
+            pieces.setdefault(name, []).append(piece)
+        self.collected = {name: torch.cat(kept) for name, kept in pieces.items()}
+        return means(combine(totals for totals, _ in parts))
+
+    def drop_collected(self) -> None:
+        self.collected = {}
+
+    @contextmanager
+    def evaluating(self, split: str) -> Iterator[None]:
+        training, self._window, self._split = self._window, _Window(), split
+        try:
+            yield
+        finally:
+            self._window, self._split, self._collecting = training, None, []
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """Drops what is reported, for a forward pass over samples that are counted elsewhere."""
+        before, self._muted = self._muted, True
+        try:
+            yield
+        finally:
+            self._muted = before
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"ranks": self._gather()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        by_rank, rank = state["ranks"], self._topology.rank
+        if len(by_rank) == self._topology.size:
+            mine = by_rank[rank]
+        else:
+            mine = _over_ranks(by_rank) if rank == 0 else [{}, {}, {}]
+        for sums, totals in zip(self._all_sums(), mine, strict=True):
+            sums.reset(totals)
+        self._counted_by_all = _over_ranks(by_rank)[2]
+
+    def _all_sums(self) -> tuple[Sums, Sums, Sums]:
+        return self._window.sums, self._epoch, self._counters
+
+    def _gather(self) -> list[list[Totals]]:
+        return self._topology.gather([sums.totals() for sums in self._all_sums()])
+
+
+def _over_ranks(by_rank: list[list[Totals]]) -> list[Totals]:
+    return [combine(parts) for parts in zip(*by_rank, strict=True)]

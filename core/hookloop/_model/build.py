@@ -1,0 +1,29 @@
+"""Builds the task's model, and makes it ready to train."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+from torch import nn
+
+from hookloop._config.schema import TrainOptions
+from hookloop._model.modules import is_meta, of_classes, require_module
+from hookloop._model.recomputation import recompute_in_backward
+
+
+def build_model(
+    build: Callable[[], object], options: TrainOptions, device: torch.device | None
+) -> nn.Module:
+    """With no `device`, the model stays where it was built, to be moved as it is sharded."""
+    with torch.device("meta") if options.meta_init else nullcontext():
+        model = require_module(build(), "build_model")
+    if not model.training:  # Pretrained models come in eval mode.
+        model.train()
+    model.zero_grad()
+    of_classes(model, options.shard, "train.shard")  # A wrong name fails on one rank too.
+    recomputed = options.activation_checkpointing
+    for module in of_classes(model, recomputed, "train.activation_checkpointing"):
+        recompute_in_backward(module)
+    if device is not None and not is_meta(model):
+        model.to(device)
+    return model
