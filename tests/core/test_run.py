@@ -98,7 +98,7 @@ def test_a_plugin_is_found_by_its_class_under_any_name():
 
 
 def test_a_missing_plugin_is_named_with_its_declaration():
-    with pytest.raises(ConfigError, match="needs the plugin Checkpoint. Add `checkpoint:`"):
+    with pytest.raises(ConfigError, match=r"needs the plugin Checkpoint\. Add `checkpoint:`"):
         support.train(None, NeedsCheckpoint(), steps=1)
     wrong = type("Wrong", (NeedsCheckpoint,), {"required_plugins": ("checkpoint",)})
     with pytest.raises(ConfigError, match="must list classes"):

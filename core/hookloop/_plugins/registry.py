@@ -25,7 +25,7 @@ _LOOP_EVENTS = {name for name in vars(hookspecs) if name.startswith("on_")} - {"
 class Hooks:
     """Fires hooks by name, filling in `run`: `run.hook.on_media(name=..., kind=..., value=...)`."""
 
-    __slots__ = ("__dict__", "_guards")  # so that vars() holds the hooks alone
+    __slots__ = ("__dict__", "__weakref__", "_guards")  # so that vars() holds the hooks alone
 
     def __init__(self, guards: Guards) -> None:
         self._guards = guards
