@@ -31,6 +31,7 @@ _HIDE = str.maketrans("{}[],?", "\ufdd0\ufdd1\ufdd2\ufdd3\ufdd4\ufdd5")
 _REVEAL = {hidden: shown for shown, hidden in _HIDE.items()}
 # Copied from a web page, these look like YAML's spaces but become part of a key or a value.
 _ODD_SPACE = re.compile(r"(?:^-?|:)([{0}])|([{0}])$".format("\xa0\u2000-\u200b\u202f\u3000"))
+_FOREIGN_COMMENT = re.compile(r"^[ \t]*(//|/\*)", re.MULTILINE)
 
 
 def read_file(path: Path, problems: Problems) -> Node:
@@ -119,6 +120,10 @@ class _Builder:
             if start is not None and start.line != mark.line:
                 message += f" ({error.context} that starts on line {start.line + 1})"
             message += ". Check the indentation and brackets, and quote text with symbols in it."
+            # YAML takes such a comment for text, and only fails on a later line.
+            if comment := _FOREIGN_COMMENT.search(self._text, 0, mark.index + 2):
+                number = self._text.count("\n", 0, comment.start()) + 1
+                message += f" Line {number} starts with {comment[1]}, but a comment starts with #."
         return ConfigError(Problem(message, self._place(mark.line), self._key))
 
     def _node(self, event: yaml.Event, path: tuple[str, ...]) -> Node:

@@ -62,7 +62,7 @@ def locate(use: Node, built_in: Mapping[str, object] | None = None) -> Located:
 def _load_installed(use: Node, name: str) -> Located:
     available = installed(PLUGIN_GROUP)
     found = [entry for entry in available if entry.name.lower() == name.lower()]
-    if not found and "." in name:
+    if not found and "." in name.strip("."):
         raise use.error(f"put a colon before the class: {':'.join(name.rsplit('.', 1))}.")
     if not found:
         match = closest(name, (entry.name for entry in available))

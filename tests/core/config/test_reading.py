@@ -61,6 +61,14 @@ def test_a_broken_file_names_the_line_and_the_cause(refusal, content, start):
     assert refusal(content).startswith(start)
 
 
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [('// why\n{\n  "a": 1\n}', 1), ('{\n  "a": "x",\n  // why\n  "b": 2\n}', 3)],
+)
+def test_a_comment_of_another_language_is_named(refusal, content, line):
+    assert f"Line {line} starts with //, but a comment starts with #." in refusal(content)
+
+
 def test_odd_spaces_inside_text_and_document_markers_are_fine(parse):
     assert parse("---\na: 10\xa0km\nb: '\xa0'\n...\n") == {"a": "10\xa0km", "b": "\xa0"}
 

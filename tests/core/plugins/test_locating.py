@@ -110,6 +110,7 @@ def test_the_options_of_an_optional_plugin_are_checked_all_the_same():
         ("mien.py:Stop", "Did you mean 'mine.py'?"),
         ("mine.py:Stpo", "Did you mean 'Stop'?"),
         ("mine.py", "as in mine.py:MyClass"),
+        ("mine.", "no installed plugin is named 'mine.'"),
         ("mine.Stop", "put a colon before the class: mine:Stop."),
         ("broken.py:Stop", "SyntaxError: invalid syntax (broken.py, line 2)"),
         ("exits.py:Stop", "exits.py:1: SystemExit"),
