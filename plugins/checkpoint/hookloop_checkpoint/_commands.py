@@ -16,7 +16,7 @@ import hookloop
 from hookloop import ConfigError
 from hookloop.kit import atomic_replace, lock_run_folder, printable
 from hookloop_checkpoint._format import CheckpointError, verify, write_file
-from hookloop_checkpoint._shelf import Shelf
+from hookloop_checkpoint._store import CheckpointStore
 
 logger = logging.getLogger("hookloop.checkpoint")
 
@@ -30,7 +30,9 @@ def _without_traceback(command: _Command) -> _Command:
             return command(argv)
         except (CheckpointError, OSError) as error:
             if isinstance(error, BrokenPipeError) or hasattr(error, "__notes__"):
-                raise  # core deals with the first, and the second is from the user's own code
+                # Core handles a broken pipe. An error with notes comes from the user's own code,
+                # and needs its traceback.
+                raise
             print(error, file=sys.stderr)
             return 1
 
@@ -60,10 +62,10 @@ def _choice(text: str) -> int | str:
 @_without_traceback
 def checkpoints(argv: list[str]) -> int:
     """List a run's checkpoints and verify every byte. Exits with 1 if one is not whole."""
-    shelf = Shelf(_parser("checkpoints", checkpoints).parse_args(argv).run)
-    shelf.candidates("last")  # refuses a folder that has none
+    store = CheckpointStore(_parser("checkpoints", checkpoints).parse_args(argv).run)
+    store.candidates("last")  # refuses a folder that has none
     rows, whole, problems = {}, [], []
-    for step, folder in reversed(shelf.folders().items()):
+    for step, folder in reversed(store.folders().items()):
         try:
             manifest = verify(folder)
             size = sum((folder / name).stat().st_size for name in manifest.files())
@@ -78,12 +80,12 @@ def checkpoints(argv: list[str]) -> int:
         facts = [step, manifest.saved_at, f"{size / 1e6:,.2f} MB", manifest.world_size, score]
         rows[step] = [*map(str, facts), "ok"]
         whole.append(step)
-    best = [step for step in shelf.by_score() if step in whole]
+    best = [step for step in store.by_score() if step in whole]
     for mark, steps in (("last", whole[-1:]), ("best", best[:1])):
         for step in steps:
             rows[step][-1] += f", {mark}"
     _print_table([["step", "saved", "size", "ranks", "score", "status"], *rows.values()])
-    for folder in sorted(shelf.aside.glob("step-*")):
+    for folder in sorted(store.aside.glob("step-*")):
         print(f"set aside: {folder}")
     for problem in problems:
         print(problem, file=sys.stderr)
@@ -103,15 +105,17 @@ def rollback(argv: list[str]) -> None:
     parser = _parser("rollback", rollback)
     parser.add_argument("step", metavar="STEP", type=_choice, help="a checkpoint's step, or best")
     args = parser.parse_args(argv)
-    shelf = Shelf(args.run)
-    shelf.candidates(args.step)  # a wrong folder gets no lock file
+    store = CheckpointStore(args.run)
+    # This refuses a wrong folder before a lock file is made in it.
+    store.candidates(args.step)
     with _lock(args.run):
-        shelf.recover()
-        step = verify(shelf.candidates(args.step)[0]).step
-        # Oldest first: should this be cut short, the run still stands where it stood.
-        for later, folder in reversed(shelf.folders().items()):
+        store.recover()
+        step = verify(store.candidates(args.step)[0]).step
+        # The oldest moves first, so that the run still resumes from its newest checkpoint if this
+        # command is interrupted.
+        for later, folder in reversed(store.folders().items()):
             if later > step:
-                print(f"{folder.name} has moved to {shelf.set_aside(folder, 'rolled-back')}")
+                print(f"{folder.name} has moved to {store.set_aside(folder, 'rolled-back')}")
     print(f"The next launch carries on from step {step}.")
 
 
@@ -143,7 +147,7 @@ def export(argv: list[str]) -> None:
         raise ConfigError(f"{output} exists. Replace it with --force, or name another with -o.")
 
     from hookloop_checkpoint._reader import choose, open_state, without_compile_prefixes
-    from hookloop_checkpoint._tensors import DTYPE_NAMES, Stored, stream
+    from hookloop_checkpoint._tensors import DTYPE_NAMES, StoredTensor, stream
 
     state = open_state(choose(args.run, args.checkpoint))
     kept = _kept_weights(state)
@@ -152,7 +156,9 @@ def export(argv: list[str]) -> None:
         raise ConfigError(f"--weights: '{args.weights}' has none at step {state['step']}. {fix}")
     weights = without_compile_prefixes(state["model"] | kept.get(args.weights, {}))
     unfit = [
-        n for n, w in weights.items() if not isinstance(w, Stored) or w.dtype not in DTYPE_NAMES
+        n
+        for n, w in weights.items()
+        if not isinstance(w, StoredTensor) or w.dtype not in DTYPE_NAMES
     ]
     if unfit:
         logger.warning(

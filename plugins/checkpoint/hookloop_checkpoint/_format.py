@@ -19,7 +19,8 @@ FOLDER_NAME = re.compile(r"step-([0-9]{8,})(\.old)?")
 MANIFEST, SUMS, SHARED = "checkpoint.json", "SHA256SUMS", "state"
 TENSOR_TAG = "$tensor"
 
-# Any other OSError may be the file system's bad day, and says nothing of the checkpoint.
+# Only these errors mean that a file is gone. Any other OSError may be a passing fault of the file
+# system, and does not show that the checkpoint is damaged.
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
@@ -33,6 +34,8 @@ def rank_part(rank: int) -> str:
 
 @attrs.frozen(kw_only=True)
 class Manifest:
+    """What checkpoint.json holds: a checkpoint's step, ranks, run and metrics."""
+
     format: int = FORMAT
     step: int
     world_size: int
@@ -42,7 +45,7 @@ class Manifest:
     best: dict[str, str] | None
 
     def files(self) -> list[str]:
-        """Those that hold the state."""
+        """The names of the files that hold the state."""
         parts = [SHARED, *map(rank_part, range(self.world_size))]
         return [f"{part}.{kind}" for kind in ("safetensors", "json") for part in parts]
 
@@ -121,10 +124,8 @@ def sync(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (
-            errno.EINVAL,
-            errno.ENOTSUP,
-        ):  # some file systems cannot, for folders
+        # Some file systems cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
             raise
     finally:
         os.close(descriptor)

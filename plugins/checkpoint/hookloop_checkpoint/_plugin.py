@@ -12,25 +12,25 @@ from attrs.validators import ge, optional
 
 from hookloop import ConfigError, Run, hookimpl
 from hookloop.kit import suggest
-from hookloop_checkpoint._clock import Clock
 from hookloop_checkpoint._reader import initial_weights, resume
-from hookloop_checkpoint._shelf import Shelf, ranked
-from hookloop_checkpoint._writer import Writer, finite_metrics
+from hookloop_checkpoint._store import CheckpointStore, steps_by_score
+from hookloop_checkpoint._timer import SaveTimer
+from hookloop_checkpoint._writer import CheckpointWriter, finite_metrics
 
 
-def _a_score(_best: object, _field: object, metric: str) -> None:
+def _check_metric(_best: object, _field: object, metric: str) -> None:
     if metric.startswith("train/"):
         raise ValueError(f"{metric} is a mean over earlier weights. Choose a validation figure.")
     if metric.startswith("test/"):
         raise ValueError(f"{metric} comes after the last step only. Choose a validation figure.")
 
 
-def _minutes(_plugin: object, _field: object, minutes: float | None) -> None:
+def _check_minutes(_plugin: object, _field: object, minutes: float | None) -> None:
     if minutes is not None and not minutes > 0:
         raise ValueError(f"must be more than 0, not {minutes}. Write null to switch it off.")
 
 
-def _a_count(_plugin: object, _field: object, keep: object) -> None:
+def _check_keep(_plugin: object, _field: object, keep: object) -> None:
     if keep != "all" and not (isinstance(keep, int) and keep >= 1):
         raise ValueError(f"must be 1 or more, or 'all', not {keep!r}: a resume needs the newest.")
 
@@ -39,7 +39,7 @@ def _a_count(_plugin: object, _field: object, keep: object) -> None:
 class Best:
     """Which checkpoints to keep for their score."""
 
-    metric: str = attrs.field(default="val/loss", validator=_a_score)
+    metric: str = attrs.field(default="val/loss", validator=_check_metric)
     """A validation figure, by its full name. A NaN or an infinity is never best."""
     mode: Literal["min", "max"] | None = None
     """Whether less or more is better. A name that ends in `loss` needs none: less is."""
@@ -59,32 +59,32 @@ class Checkpoint:
 
     every: int | None = attrs.field(default=None, validator=optional(ge(1)))
     """Save at each multiple of this many steps."""
-    every_minutes: float | None = attrs.field(default=10.0, validator=_minutes)
+    every_minutes: float | None = attrs.field(default=10.0, validator=_check_minutes)
     """Save once this long has passed since the last save."""
     every_epoch: bool = False
     """Save at the end of each epoch."""
-    keep: int | Literal["all"] = attrs.field(default=3, validator=_a_count)
+    keep: int | Literal["all"] = attrs.field(default=3, validator=_check_keep)
     """How many of the newest checkpoints to keep, or `all`."""
     best: Best | None = None
     """Also save and keep the best by a metric, as in `{metric: val/accuracy, mode: max}`."""
     background: bool = True
     """Write while training goes on, from a copy of the state in memory. `false` saves in place."""
-    max_minutes: float | None = attrs.field(default=None, validator=_minutes)
+    max_minutes: float | None = attrs.field(default=None, validator=_check_minutes)
     """Save and exit with 0 before a launch has lasted this long. The next launch carries on."""
     init_from: Path | None = None
     """Weights for a run with no checkpoint yet: a run folder, a checkpoint or an exported file."""
 
-    _clock: Clock = attrs.field(init=False, repr=False)
-    _writer: Writer | None = attrs.field(init=False, repr=False, default=None)
+    _timer: SaveTimer = attrs.field(init=False, repr=False)
+    _writer: CheckpointWriter | None = attrs.field(init=False, repr=False, default=None)
     _saved: dict[int, Mapping[str, float]] = attrs.field(init=False, repr=False, factory=dict)
-    """The figures of each step that has a checkpoint, or had one that a better has outdone."""
+    """The metrics of each step that has been saved, even if its checkpoint was pruned since."""
     _first_step: int = attrs.field(init=False, repr=False, default=1)
     _advanced: bool = attrs.field(init=False, repr=False, default=False)
     _validated: bool = attrs.field(init=False, repr=False, default=False)
 
     @hookimpl
     def on_run_start(self) -> None:
-        self._clock = Clock(self.every_minutes, self.max_minutes)
+        self._timer = SaveTimer(self.every_minutes, self.max_minutes)
         self._advanced = self._validated = False
 
     @hookimpl(wrapper=True)
@@ -99,18 +99,20 @@ class Checkpoint:
 
     @hookimpl
     def load_checkpoint(self, run: Run) -> Mapping[str, Any] | None:
-        state, shelf = resume(run), Shelf(run.dir)
+        state, store = resume(run), CheckpointStore(run.dir)
         if state is None and self.init_from is not None:
             state = initial_weights(run, Path(self.init_from))
-        manifests = shelf.manifests() if self.best and run.rank == 0 else {}
+        manifests = store.manifests() if self.best and run.rank == 0 else {}
         self._saved = {step: manifest.metrics for step, manifest in manifests.items()}
-        self._writer = Writer(run, self._rule(), functools.partial(self._prune, shelf))
+        self._writer = CheckpointWriter(
+            run, self._best_rule(), functools.partial(self._prune, store)
+        )
         return state
 
     @hookimpl
     def on_train_start(self, run: Run) -> None:
         self._first_step = run.step + 1
-        self._clock.start_training()
+        self._timer.start_training()
 
     @hookimpl
     def on_step_end(self, run: Run) -> None:
@@ -118,7 +120,7 @@ class Checkpoint:
             self._writer.prepare(run)
         self._advanced = True
         self._tick(run)
-        if (self.every and run.step % self.every == 0) or self._clock.save_is_due():
+        if (self.every and run.step % self.every == 0) or self._timer.save_is_due():
             run.request_checkpoint()
 
     @hookimpl
@@ -131,10 +133,11 @@ class Checkpoint:
         self._validated |= split.startswith("val")
 
     def _tick(self, run: Run) -> None:
-        self._clock.tick()
-        # Each launch gets somewhere, or a long validation would be begun again for ever. With no
-        # writer this is `hookloop.evaluate`, which cannot carry on later.
-        if self._clock.time_is_up() and self._advanced and self._writer is not None:
+        self._timer.tick()
+        # A launch pauses only after it has finished a step or an evaluation, or else every launch
+        # could begin the same long validation again. Without a writer this is `hookloop.evaluate`,
+        # which cannot be resumed.
+        if self._timer.time_is_up() and self._advanced and self._writer is not None:
             run.pause("the time limit")
 
     @hookimpl
@@ -147,7 +150,9 @@ class Checkpoint:
             fix = suggest(metric, known)
             raise ConfigError(f"best.metric: validation gave no '{metric}'. {fix}")
         if run.rank == 0 and math.isfinite(metrics.get(metric, math.nan)):
-            order = ranked(self._saved | {run.step: metrics}, metric, self.best.mode or "min")
+            order = steps_by_score(
+                self._saved | {run.step: metrics}, metric, self.best.mode or "min"
+            )
             if run.step in order[: self.best.keep]:
                 run.request_checkpoint()
 
@@ -159,11 +164,11 @@ class Checkpoint:
     @hookimpl
     def save_checkpoint(self, run: Run, state: Mapping[str, Any]) -> Future[Path]:
         assert self._writer is not None
-        clock = self._clock
-        clock.start_save()
+        timer = self._timer
+        timer.start_save()
         future = self._writer.save(state, background=self.background)
-        future.add_done_callback(lambda _: clock.end_save())
-        clock.return_to_loop()
+        future.add_done_callback(lambda _: timer.end_save())
+        timer.return_to_loop()
         if self.best is not None:
             self._saved[run.step] = finite_metrics(state)
         return future
@@ -172,20 +177,21 @@ class Checkpoint:
     def on_checkpoint_failed(self, step: int) -> None:
         self._saved.pop(step, None)
 
-    def _rule(self) -> dict[str, str] | None:
+    def _best_rule(self) -> dict[str, str] | None:
         return {"metric": self.best.metric, "mode": self.best.mode or "min"} if self.best else None
 
-    def _prune(self, shelf: Shelf) -> None:
+    def _prune(self, store: CheckpointStore) -> None:
         if self.keep != "all":
-            shelf.prune(self.keep, self.best.keep if self.best else 0)
+            store.prune(self.keep, self.best.keep if self.best else 0)
 
     @hookimpl
     def on_error(self) -> None:
         if self._writer is not None:
-            self._writer.hurry()
+            self._writer.shorten_timeout()
 
     @hookimpl
     def on_run_end(self) -> None:
         if self._writer is not None:
             self._writer.abandon()
-        self._writer = None  # and with it the buffer
+        # This also frees the writer's staging buffer.
+        self._writer = None

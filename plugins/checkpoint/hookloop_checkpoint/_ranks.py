@@ -15,8 +15,8 @@ from hookloop_checkpoint._format import CheckpointError
 T = TypeVar("T")
 
 
-def together(run: Run, work: Callable[[], T]) -> list[T]:
-    """Every rank's result of `work`. What one raises, all raise."""
+def gather_results(run: Run, work: Callable[[], T]) -> list[T]:
+    """Every rank's result of `work`. If it raises on one rank, all ranks raise that error."""
     if run.world_size == 1:
         return [work()]
     outcome: object
@@ -32,11 +32,12 @@ def together(run: Run, work: Callable[[], T]) -> list[T]:
     return outcomes
 
 
-class Board:
-    """Each rank has one empty file, `RANK.SAVE.FAILED_RANK`, which it renames after each save.
+class FileBarrier:
+    """Lets ranks wait for each other's part of a save, through files and not collectives.
 
-    A collective on the writer's thread could interleave with the loop's and hang. A rename needs
-    no free space, so a full disk can be reported too.
+    Each rank owns one empty file, `RANK.SAVE.FAILED_RANK`, which it renames after each save. A
+    collective on the writer's thread could interleave with the loop's and hang. A rename needs no
+    free space, so a full disk can be reported too.
     """
 
     def __init__(self, folder: Path, rank: int, timeout: float) -> None:
@@ -46,7 +47,7 @@ class Board:
         folder.mkdir(parents=True, exist_ok=True)
         self._mine.touch()
 
-    def post(self, save: int, failed: int | None) -> None:
+    def report(self, save: int, failed: int | None) -> None:
         name = f"{self._rank}.{save}.{'none' if failed is None else failed}"
         self._mine = self._mine.rename(self._folder / name)
 
@@ -54,15 +55,17 @@ class Board:
         self._deadline = time.monotonic() + seconds
 
     def wait(self, save: int, ranks: Collection[int]) -> int | None:
-        """Waits until all `ranks` have posted on `save`. Returns a rank that failed, if any."""
+        """Waits until all `ranks` have reported on `save`. Returns a rank that failed, if any."""
         started, awaited, failed = time.monotonic(), set(ranks), []
         while True:
-            # Listed anew each time: NFS would answer a look-up by name from its cache.
+            # The folder is listed each time, because NFS would answer a look-up by name from its
+            # cache.
             for name in os.listdir(self._folder):
                 rank, number, culprit = name.split(".")
                 if int(rank) in awaited and int(number) >= save:
                     awaited.remove(int(rank))
-                    if int(number) > save:  # it tired of waiting for this rank
+                    # A rank that is at a later save has timed out while it waited for this rank.
+                    if int(number) > save:
                         failed.append(self._rank)
                     elif culprit != "none":
                         failed.append(int(culprit))

@@ -23,9 +23,9 @@ from hookloop_checkpoint._format import (
     read_manifest,
     verify,
 )
-from hookloop_checkpoint._ranks import together
-from hookloop_checkpoint._shelf import Shelf, first_whole
-from hookloop_checkpoint._tensors import Stored, TensorFile, read_file
+from hookloop_checkpoint._ranks import gather_results
+from hookloop_checkpoint._store import CheckpointStore, first_intact
+from hookloop_checkpoint._tensors import StoredTensor, TensorFile, read_file
 
 logger = logging.getLogger("hookloop.checkpoint")
 
@@ -38,27 +38,29 @@ def load(
     `path` is a run folder, of which `checkpoint` chooses one, a checkpoint folder, or an exported
     file. The weights are under "model". Nothing on disk changes, so the run may still be going.
     """
-    state: dict[str, Any] = _map(open_state(choose(Path(path), checkpoint)), Stored.read)
+    state: dict[str, Any] = _map_stored(
+        open_state(choose(Path(path), checkpoint)), StoredTensor.read
+    )
     return state
 
 
 def choose(path: Path, which: int | str) -> Path:
     """A verified checkpoint folder, or an exported file."""
-    return first_whole(_candidates(path, which), lambda found: found.is_file() or verify(found))
+    return first_intact(_candidates(path, which), lambda found: found.is_file() or verify(found))
 
 
 def _candidates(path: Path, which: int | str) -> list[Path]:
     if not path.exists():
         raise ConfigError(f"{path} does not exist. Name a run, a checkpoint or an exported file.")
     if not (path.is_file() or (path / MANIFEST).exists() or (path / SUMS).exists()):
-        return Shelf(path).candidates(which)
+        return CheckpointStore(path).candidates(which)
     if which != "last":
         raise ConfigError(f"{path} is one checkpoint. To choose {which!r}, name its run's folder.")
     return [path]
 
 
 def open_state(path: Path, rank: int = 0, world_size: int = 1) -> dict[str, Any]:
-    """The state in a verified folder or an exported file, with each tensor still `Stored`."""
+    """The state in a verified folder or an exported file. Its tensors are not read yet."""
     if path.is_file():
         try:
             return {"model": read_file(path)}
@@ -75,7 +77,9 @@ def open_state(path: Path, rank: int = 0, world_size: int = 1) -> dict[str, Any]
                 return entries
             dtype, shape = getattr(torch, tensor["dtype"]), torch.Size(tensor["shape"])
             sharded = tensor["sharded"]
-            return Stored(tensor["name"], dtype, shape, shards if sharded else whole, lazy=sharded)
+            return StoredTensor(
+                tensor["name"], dtype, shape, shards if sharded else whole, lazy=sharded
+            )
 
         return json.loads((path / f"{stem}.json").read_bytes(), object_hook=resolve)
 
@@ -83,10 +87,10 @@ def open_state(path: Path, rank: int = 0, world_size: int = 1) -> dict[str, Any]
     return {**read_part(SHARED), "rank": read_part(own)}
 
 
-def _map(value: Any, change: Callable[[Stored], object]) -> Any:
+def _map_stored(value: Any, change: Callable[[StoredTensor], object]) -> Any:
     """A copy of the state `value`, with `change` applied to each tensor that is still on disk."""
     return map_leaves(
-        lambda leaf: change(leaf) if isinstance(leaf, Stored) else leaf,
+        lambda leaf: change(leaf) if isinstance(leaf, StoredTensor) else leaf,
         value,
         split=lambda each: children(each) if isinstance(each, dict | list) else None,
     )
@@ -94,37 +98,40 @@ def _map(value: Any, change: Callable[[Stored], object]) -> Any:
 
 def resume(run: Run) -> dict[str, Any] | None:
     """The state of the run's newest whole checkpoint. Every rank calls it, and all choose alike."""
-    shelf = Shelf(run.dir)
+    store = CheckpointStore(run.dir)
 
-    def survey() -> list[Path]:
-        shelf.recover()
-        return list(shelf.folders().values())
+    def recover_and_list() -> list[Path]:
+        store.recover()
+        return list(store.folders().values())
 
-    folders = _from_rank_0(run, survey)
+    folders = _from_rank_0(run, recover_and_list)
     if not folders:
         return None
     try:
-        chosen = _first_whole_together(run, folders)
+        chosen = _first_intact_on_all_ranks(run, folders)
     except CheckpointError as error:
-        # They stay where they are, or the next launch would find none and start over.
-        fix = f"Put back a good copy, or move {shelf.path} away to start again at step 0."
+        # The damaged checkpoints are not set aside, or the next launch would find none and start
+        # over.
+        fix = f"Put back a good copy, or move {store.path} away to start again at step 0."
         raise CheckpointError(f"{error}\n{fix}") from None
     if run.rank == 0:
         for folder in folders[: folders.index(chosen)]:
-            logger.warning("%s has moved to %s", folder.name, shelf.set_aside(folder, "damaged"))
-    return _for_core(run, open_state(chosen, run.rank, run.world_size))
+            logger.warning("%s has moved to %s", folder.name, store.set_aside(folder, "damaged"))
+    return _read_for_loop(run, open_state(chosen, run.rank, run.world_size))
 
 
 def initial_weights(run: Run, source: Path) -> dict[str, Any]:
     try:
-        chosen = _first_whole_together(run, _from_rank_0(run, lambda: _candidates(source, "last")))
+        chosen = _first_intact_on_all_ranks(
+            run, _from_rank_0(run, lambda: _candidates(source, "last"))
+        )
         weights = without_compile_prefixes(open_state(chosen)["model"])
     except ConfigError as error:
         raise ConfigError(f"init_from: {error}") from None
     if run.rank == 0:
         logger.info("starting from the weights of %s", chosen)
     here = without_compile_prefixes({name: name for name in run.model.state_dict()})
-    return _for_core(run, {"model": {here.get(name, name): w for name, w in weights.items()}})
+    return _read_for_loop(run, {"model": {here.get(name, name): w for name, w in weights.items()}})
 
 
 def without_compile_prefixes(weights: Mapping[str, Any]) -> dict[str, Any]:
@@ -133,21 +140,23 @@ def without_compile_prefixes(weights: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _from_rank_0(run: Run, find: Callable[[], list[Path]]) -> list[Path]:
-    return together(run, find if run.rank == 0 else list)[0]
+    return gather_results(run, find if run.rank == 0 else list)[0]
 
 
-def _first_whole_together(run: Run, candidates: list[Path]) -> Path:
+def _first_intact_on_all_ranks(run: Run, candidates: list[Path]) -> Path:
     share = slice(run.rank, None, run.world_size)
-    return first_whole(
+    return first_intact(
         candidates,
-        lambda found: together(run, lambda: found.is_file() or verify(found, share)),
+        lambda found: gather_results(run, lambda: found.is_file() or verify(found, share)),
         quiet=run.rank > 0,
     )
 
 
-def _for_core(run: Run, state: dict[str, Any]) -> dict[str, Any]:
+def _read_for_loop(run: Run, state: dict[str, Any]) -> dict[str, Any]:
     if run.world_size > 1 and run.config.train.strategy == "fsdp":
         for owner, key in [(state, "model"), *((o, "state") for o in state.get("optimizers", ()))]:
-            owner[key] = _map(owner[key], lambda s: attrs.evolve(s, lazy=bool(s.shape)))
-    read: dict[str, Any] = _map(state, lambda stored: stored if stored.lazy else stored.read())
+            owner[key] = _map_stored(owner[key], lambda s: attrs.evolve(s, lazy=bool(s.shape)))
+    read: dict[str, Any] = _map_stored(
+        state, lambda stored: stored if stored.lazy else stored.read()
+    )
     return read

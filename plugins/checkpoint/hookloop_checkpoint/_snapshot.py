@@ -1,4 +1,4 @@
-"""Takes a state apart into the files that one rank writes, and copies it out of the loop's way."""
+"""Splits a state into the files that one rank writes, and copies it so that training can go on."""
 
 import ctypes
 import mmap
@@ -16,14 +16,14 @@ from torch import Tensor
 
 from hookloop.kit import is_sharded, local_shard
 from hookloop_checkpoint._format import SHARED, TENSOR_TAG, rank_part
-from hookloop_checkpoint._tensors import lay_out, shard_size
+from hookloop_checkpoint._tensors import safetensors_layout, shard_size
 
 _ALIGNMENT = 64
 _HEADROOM = 1 << 20  # so that a plugin whose state grows a little needs no new buffer each time
 
 
 @attrs.define
-class Part:
+class StatePart:
     """What goes into one JSON file and one safetensors file."""
 
     tree: Any = None
@@ -44,11 +44,11 @@ class Part:
         return name
 
 
-def take_apart(state: Mapping[str, Any], rank: int, world_size: int) -> dict[str, Part]:
+def split_state(state: Mapping[str, Any], rank: int, world_size: int) -> dict[str, StatePart]:
     """The parts that `rank` writes, by the stem of their files' names."""
-    shared, own = Part(), Part()
+    shared, own = StatePart(), StatePart()
 
-    def walk(value: Any, path: str, home: Part) -> Any:
+    def walk(value: Any, path: str, home: StatePart) -> Any:
         if isinstance(value, Mapping):
             return {
                 key: walk(item, f"{path}{quote(key, '$', errors='surrogatepass')}/", home)
@@ -92,44 +92,49 @@ def _local(tensor: Any, name: str, rank: int, world_size: int) -> tuple[Tensor, 
     )
 
 
-class Buffer:
-    """Memory kept from save to save: copying into it is several times as fast as cloning."""
+class StagingBuffer:
+    """Owns the memory that a background save is copied into.
+
+    It is kept from save to save, because copying into it is several times as fast as cloning.
+    """
 
     def __init__(self) -> None:
         self._memory: mmap.mmap | None = None
-        self._warming: threading.Thread | None = None
+        self._prefaulting: threading.Thread | None = None
 
-    def warm(self, parts: Mapping[str, Part]) -> None:
-        """Has another thread take the page faults, which would be most of the first copy's time."""
-        memory = self._fit(parts)
+    def prefault(self, parts: Mapping[str, StatePart]) -> None:
+        """Touches the memory on another thread, as page faults would dominate the first copy."""
+        memory = self._reserve(parts)
         first_byte = ctypes.c_char.from_buffer(memory)  # which keeps the memory alive
         arguments = ctypes.byref(first_byte), 0, len(memory)
-        self._warming = threading.Thread(target=ctypes.memset, args=arguments, daemon=True)
-        self._warming.start()
+        self._prefaulting = threading.Thread(target=ctypes.memset, args=arguments, daemon=True)
+        self._prefaulting.start()
 
-    def _fit(self, parts: Mapping[str, Part]) -> mmap.mmap:
-        if self._warming is not None:
-            self._warming.join()
+    def _reserve(self, parts: Mapping[str, StatePart]) -> mmap.mmap:
+        if self._prefaulting is not None:
+            self._prefaulting.join()
         tensors = [tensor for part in parts.values() for tensor in part.tensors.values()]
         size = sum(tensor.nbytes for tensor in tensors) + _ALIGNMENT * len(parts)
         if self._memory is None or len(self._memory) < size:
-            self._memory = None  # first, so that there are never two
+            # The old memory is freed first, so that two buffers never exist at once.
+            self._memory = None
             self._memory = _allocate(size + _HEADROOM, pinned=any(t.is_cuda for t in tensors))
         return self._memory
 
-    def hold(self, parts: Mapping[str, Part]) -> dict[str, Iterable[memoryview]]:
+    def stage(self, parts: Mapping[str, StatePart]) -> dict[str, Iterable[memoryview]]:
         """Copies the tensors, and returns the content of each part's safetensors file."""
-        memory = self._fit(parts)
+        memory = self._reserve(parts)
         flat, end = torch.frombuffer(memory, dtype=torch.uint8), 0
         contents: dict[str, Iterable[memoryview]] = {}
         for stem, part in parts.items():
-            header, tensors = lay_out(part.tensors)
+            header, tensors = safetensors_layout(part.tensors)
             start = end = end + -end % _ALIGNMENT
             for tensor in tensors:
                 place = flat[end : end + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
                 place.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
                 end += tensor.nbytes
-            # Plain bytes: a daemon thread that is inside torch when Python exits aborts it.
+            # The writer's thread gets plain bytes, because a daemon thread that is inside torch
+            # when Python exits aborts the process.
             contents[stem] = [memoryview(header), memoryview(memory)[start:end]]
         for gpu in {
             t.device for part in parts.values() for t in part.tensors.values() if t.is_cuda
@@ -141,7 +146,9 @@ class Buffer:
 def _allocate(size: int, *, pinned: bool) -> mmap.mmap:
     try:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except OSError as error:  # which core would take for one failed save, while other ranks wait
+    # Core would take an OSError for one failed save and go on, while the other ranks wait for this
+    # rank's part.
+    except OSError as error:
         raise MemoryError(
             f"no room for a copy of the state ({size / 1e6:,.0f} MB). Set background: false."
         ) from error

@@ -37,6 +37,8 @@ DTYPE_NAMES = {
 
 
 class TensorFile:
+    """Owns the handle of one safetensors file, which is opened when it is first read."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -46,16 +48,16 @@ class TensorFile:
 
 
 @attrs.frozen
-class Stored:
+class StoredTensor:
     """A tensor that is still on disk. Slicing its first dimension reads those rows alone."""
 
     name: str
     dtype: torch.dtype
     shape: torch.Size
     _files: list[TensorFile]
-    """One for each shard."""
+    """The file of each shard, in order."""
     lazy: bool = False
-    """Whether core gets it like this, because a rank may need only some of its rows."""
+    """Whether the loop gets it unread, because a rank may need only some of its rows."""
 
     def __getitem__(self, rows: slice) -> Tensor:
         start, stop, stride = rows.indices(self.shape[0])
@@ -84,19 +86,21 @@ def shard_size(rows: int, shards: int) -> int:
     return math.ceil(rows / shards)
 
 
-def read_file(path: Path) -> dict[str, Stored]:
+def read_file(path: Path) -> dict[str, StoredTensor]:
     file, found = TensorFile(path), {}
     dtypes = {name: dtype for dtype, name in DTYPE_NAMES.items()}
     for name in file.opened.offset_keys():
         entry = file.opened.get_slice(name)
-        found[name] = Stored(name, dtypes[entry.get_dtype()], torch.Size(entry.get_shape()), [file])
+        found[name] = StoredTensor(
+            name, dtypes[entry.get_dtype()], torch.Size(entry.get_shape()), [file]
+        )
     return found
 
 
-T = TypeVar("T", bound=Tensor | Stored)
+T = TypeVar("T", bound=Tensor | StoredTensor)
 
 
-def lay_out(tensors: Mapping[str, T]) -> tuple[bytes, list[T]]:
+def safetensors_layout(tensors: Mapping[str, T]) -> tuple[bytes, list[T]]:
     """A file's header, and the tensors in the order in which their bytes follow it."""
     # With the widest type first, each is aligned without padding, which the format forbids.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
@@ -113,13 +117,13 @@ def lay_out(tensors: Mapping[str, T]) -> tuple[bytes, list[T]]:
     return len(header).to_bytes(8, "little") + header, [tensor for _, tensor in ordered]
 
 
-def stream(tensors: Mapping[str, Tensor | Stored]) -> Iterator[memoryview]:
+def stream(tensors: Mapping[str, Tensor | StoredTensor]) -> Iterator[memoryview]:
     """The content of a safetensors file."""
-    header, ordered = lay_out(tensors)
+    header, ordered = safetensors_layout(tensors)
     yield memoryview(header)
     for tensor in ordered:
         if tensor.shape.numel():
-            values = tensor.read() if isinstance(tensor, Stored) else tensor.detach().cpu()
+            values = tensor.read() if isinstance(tensor, StoredTensor) else tensor.detach().cpu()
             yield _as_bytes(values.resolve_conj().resolve_neg()).numpy().data
 
 

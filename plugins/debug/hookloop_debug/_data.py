@@ -12,10 +12,12 @@ from torch import Tensor
 
 from hookloop import Run, hookspec
 from hookloop_debug._nested import fields, shape_of
-from hookloop_debug._text import shortened, some
+from hookloop_debug._text import join_first, shortened
 
 
-class Hooks:
+class DebugHookSpecs:
+    """The hook that this plugin offers to tasks and to other plugins."""
+
     @hookspec
     def decode_sample(self, run: Run, batch: Any, index: int) -> str | None:
         """Returns sample number `index` of a training batch as text, for a person to read.
@@ -26,6 +28,8 @@ class Hooks:
 
 @attrs.frozen(kw_only=True)
 class Fields:
+    """The patterns that say which of a batch's fields hold lengths, masks, labels and names."""
+
     lengths: tuple[str, ...] = ("*len", "*lens", "*length", "*lengths")
     """The fields that hold each sample's length."""
     audio: tuple[str, ...] = ("*audio*", "*wav*", "*speech*", "*signal*")
@@ -150,10 +154,10 @@ def fields_summary(found: dict[str, dict[str, Any]]) -> str:
             if key in entry:
                 facts.append(form.format(entry[key]))
         if "counts" in entry:
-            facts.append(some([f"{name}: {n}" for name, n in entry["counts"].items()]))
+            facts.append(join_first([f"{name}: {n}" for name, n in entry["counts"].items()]))
         text = f"{field_name(path)} {entry['dtype']}{entry['shape'] or ''}"
         parts.append(f"{text} ({', '.join(facts)})" if facts else text)
-    return some(parts, 8)
+    return join_first(parts, 8)
 
 
 def field_name(path: str) -> str:

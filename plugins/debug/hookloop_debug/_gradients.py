@@ -10,13 +10,15 @@ from torch import Tensor
 
 from hookloop import Run
 from hookloop.kit import is_sharded, local_shard
-from hookloop_debug._text import some
+from hookloop_debug._text import join_first
 
 _LARGEST = 5
 
 
 @attrs.frozen
-class Measurement:
+class GradientStats:
+    """One step's statistics of each gradient, which stay on the device until `read` is called."""
+
     facts: dict[str, Any]
     sizes: dict[str, int]
     """The parameters that have a gradient, in the order of `sums`."""
@@ -26,7 +28,7 @@ class Measurement:
 
     @classmethod
     @torch.no_grad()
-    def take(cls, run: Run, *, overflow: bool) -> "Measurement":
+    def take(cls, run: Run, *, overflow: bool) -> "GradientStats":
         parameters = dict(run.model.named_parameters())
         found = {name: p.grad for name, p in parameters.items() if p.grad is not None}
         sharded = any(map(is_sharded, parameters.values()))
@@ -59,7 +61,7 @@ def _sums(gradient: Tensor, *, counts: bool) -> Tensor:
     return torch.stack([norm, size.sum(dtype=wide), size.max().to(wide)])
 
 
-def read(measurements: list[Measurement], run: Run) -> list[dict[str, Any]]:
+def read(measurements: list[GradientStats], run: Run) -> list[dict[str, Any]]:
     """The reports, on rank 0. Sharded gradients make this a collective."""
     mine = [dict(zip(m.sizes, m.sums.tolist(), strict=True)) for m in measurements]
     ranks: list[Any] = [mine]
@@ -71,7 +73,7 @@ def read(measurements: list[Measurement], run: Run) -> list[dict[str, Any]]:
     return [_report(m, parts) for m, *parts in zip(measurements, *ranks, strict=True)]
 
 
-def _report(measurement: Measurement, ranks: list[dict[str, list[float]]]) -> dict[str, Any]:
+def _report(measurement: GradientStats, ranks: list[dict[str, list[float]]]) -> dict[str, Any]:
     sizes, norms, totals, peaks = measurement.sizes, {}, {}, {}
     for name in sizes:
         norm, total, peak = zip(*(rank[name] for rank in ranks if name in rank), strict=True)
@@ -100,9 +102,9 @@ def summary(report: dict[str, Any]) -> str:
     for name, norm in list(report["largest"].items())[:1]:
         parts.append(f"largest {name} ({norm:.3g})")
     if report["without_gradient"]:
-        parts.append(f"none for {some(report['without_gradient'])}")
+        parts.append(f"none for {join_first(report['without_gradient'])}")
     if report["fp16_overflow"]:
         parts.append("fp16 overflow, which lowers the loss scale")
     elif report["nonfinite"]:
-        parts.append(f"non-finite in {some(report['nonfinite'])}")
+        parts.append(f"non-finite in {join_first(report['nonfinite'])}")
     return f"gradient of step {report['step']}: {'; '.join(parts)}"

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from hookloop import ConfigError
 from hookloop_debug import _storage
-from hookloop_debug._text import FORMAT, headline, some
+from hookloop_debug._text import FORMAT, error_summary, join_first
 
 HOME = Path("debug", "incidents")
 
@@ -32,6 +32,8 @@ def folders(run_dir: Path) -> dict[Path, tuple[int, int]]:
 
 @attrs.frozen
 class Incident:
+    """A failed step on disk. It reads the weights and each rank's batches from its folder."""
+
     folder: Path
     ranks: list[dict[str, Any]]
     """The facts of each rank that finished writing."""
@@ -53,7 +55,7 @@ class Incident:
                     "and train again."
                 )
             if step is not None and step not in steps.values():
-                kept = some(sorted(set(steps.values())), 10)
+                kept = join_first(sorted(set(steps.values())), 10)
                 raise ConfigError(f"{path} has no incident at step {step}. Choose from: {kept}.")
             folder = [p for p, at in steps.items() if step in (None, at)][-1]
         ranks = sorted(map(_read_facts, folder.glob("rank-*.json")), key=lambda each: each["rank"])
@@ -70,8 +72,8 @@ class Incident:
         if missing := self.missing_ranks():
             raise ConfigError(
                 f"{self.folder} cannot be replayed: the weights were sharded, and rank "
-                f"{some(missing)} ended without saving its part. Its rank-N.json files have the "
-                "error. To keep a whole step, train with train.strategy=ddp or on one rank."
+                f"{join_first(missing)} ended without saving its part. Its rank-N.json files have "
+                "the error. To keep a whole step, train with train.strategy=ddp or on one rank."
             )
         return [self.folder / f"weights-{facts['rank']}.safetensors" for facts in self.ranks]
 
@@ -111,4 +113,4 @@ def _load(path: Path, device: torch.device) -> Any:
 
 
 def _unreadable(path: Path, error: Exception) -> ConfigError:
-    return ConfigError(f"cannot read {path} ({headline(error)}). Replay another incident.")
+    return ConfigError(f"cannot read {path} ({error_summary(error)}). Replay another incident.")

@@ -14,9 +14,10 @@ from hookloop import Run
 from hookloop.kit import printable
 from hookloop_debug._data import Fields, fields_summary, layout, lengths
 from hookloop_debug._nested import batch_size
-from hookloop_debug._text import append, headline, logger
+from hookloop_debug._text import append, error_summary, logger
 
-# Only CUDA's caching allocator has an exception class of its own.
+# Only CUDA's caching allocator has an exception class. Other allocators are known by their
+# messages.
 _WORDS = re.compile(r"DefaultCPUAllocator|out of memory|_ALLOC_FAILED|std::bad_alloc")
 _LONGEST = 5
 
@@ -110,6 +111,6 @@ def _save_snapshot(path: Path) -> None:
     try:
         path.write_text(json.dumps(torch.cuda.memory._snapshot(), default=str))
     except (OSError, RuntimeError) as error:  # the cudaMallocAsync backend has none
-        logger.warning("there is no CUDA memory snapshot: %s", printable(headline(error)))
+        logger.warning("there is no CUDA memory snapshot: %s", printable(error_summary(error)))
     else:
         logger.warning("the CUDA memory snapshot is in %s", path)

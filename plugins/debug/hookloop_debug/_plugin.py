@@ -1,4 +1,4 @@
-"""The plugin: its options and its hooks. Two fire in every step, and read no device value."""
+"""The plugin: its options and hooks. The two hooks of every step read nothing from the device."""
 
 import math
 from collections.abc import Mapping
@@ -10,16 +10,16 @@ from attrs.validators import ge, gt, le, optional
 
 from hookloop import ConfigError, Run, hookimpl
 from hookloop_debug import _memory
-from hookloop_debug._archive import Archive
-from hookloop_debug._data import Fields, Hooks
-from hookloop_debug._reports import Reports
-from hookloop_debug._spikes import STRIDE, Window
-from hookloop_debug._tape import Tape
+from hookloop_debug._data import DebugHookSpecs, Fields
+from hookloop_debug._incident_writer import IncidentWriter
+from hookloop_debug._reports import ReportWriter
+from hookloop_debug._spikes import STRIDE, SpikeDetector
+from hookloop_debug._step_recorder import StepRecorder
 
 _NO_MATHS = {"maths": False}
 
 
-def _interval(_plugin: object, _field: object, steps: int | None) -> None:
+def _check_interval(_plugin: object, _field: object, steps: int | None) -> None:
     if steps is not None and steps < 1:
         raise ValueError(f"must be 1 or more, not {steps}. Write null to switch it off.")
 
@@ -43,7 +43,9 @@ class Debug:
     """The label that stands for none."""
     gradient_steps: int = attrs.field(default=3, validator=ge(0), metadata=_NO_MATHS)
     """Describe the gradients of this many of the run's first steps."""
-    gradients_every: int | None = attrs.field(default=500, validator=_interval, metadata=_NO_MATHS)
+    gradients_every: int | None = attrs.field(
+        default=500, validator=_check_interval, metadata=_NO_MATHS
+    )
     """Steps between later descriptions, or null for none. A spike or a non-finite step adds one."""
     spike_window: int = attrs.field(default=100, validator=[ge(STRIDE), le(10_000)])
     """The steps with which a loss and a gradient norm are compared."""
@@ -56,10 +58,10 @@ class Debug:
     verbose: bool = attrs.field(default=False, metadata=_NO_MATHS)
     """Print every report. Default: only the first few. The files in `debug/` always have all."""
 
-    _window: Window = attrs.field(init=False, repr=False)
-    _tape: Tape = attrs.field(init=False, repr=False)
-    _reports: Reports = attrs.field(init=False, repr=False)
-    _archive: Archive = attrs.field(init=False, repr=False)
+    _spike_detector: SpikeDetector = attrs.field(init=False, repr=False)
+    _recorder: StepRecorder = attrs.field(init=False, repr=False)
+    _reports: ReportWriter = attrs.field(init=False, repr=False)
+    _incident_writer: IncidentWriter = attrs.field(init=False, repr=False)
     _training: bool = attrs.field(init=False, default=False, repr=False)
 
     @property
@@ -68,22 +70,22 @@ class Debug:
 
     @hookimpl
     def add_hookspecs(self) -> object:
-        return Hooks
+        return DebugHookSpecs
 
     @hookimpl
     def on_run_start(self) -> None:
-        self._window = Window(self.spike_window, self.spike_threshold)
+        self._spike_detector = SpikeDetector(self.spike_window, self.spike_threshold)
 
     @hookimpl(trylast=True)
     def on_train_start(self, run: Run) -> None:
-        self._tape = Tape(run.model, replayable=self.keep_incidents > 0)
-        self._reports = Reports(run, self)
-        self._archive = Archive(run, self._tape, self)
+        self._recorder = StepRecorder(run.model, replayable=self.keep_incidents > 0)
+        self._reports = ReportWriter(run, self)
+        self._incident_writer = IncidentWriter(run, self._recorder, self)
         self._training = True
 
     @hookimpl(trylast=True)  # to see the batch that the forward pass will
     def on_batch_start(self, run: Run, batch: Any) -> None:
-        self._tape.add(run, batch)
+        self._recorder.add(run, batch)
         if self._reports.batches_due:
             self._reports.add_batch(batch)
 
@@ -91,22 +93,22 @@ class Debug:
     def on_gradients(self, run: Run) -> None:
         """Core has read the loss and the norm, and every rank has the same two numbers."""
         step, loss, norm, every = run.step + 1, run.loss, run.grad_norm, self.gradients_every
-        if self._tape.step != run.step:  # this rank had no batch
-            self._tape.begin(run.step)
+        if self._recorder.step != run.step:  # this rank had no batch
+            self._recorder.begin(run.step)
         due = step <= self.gradient_steps or (every and step % every == 0)
         overflow = False
         if loss is None or norm is None:
             pass  # no sample had any weight
         elif math.isfinite(loss + norm):
-            if spikes := self._window.judge(loss, norm):
-                self._reports.add_spikes(spikes, self._tape.batches)
+            if spikes := self._spike_detector.detect(loss, norm):
+                self._reports.add_spikes(spikes, self._recorder.batches)
                 due = True
         elif math.isfinite(loss) and run.loss_scale > 1:
             overflow = True
         else:
             self._reports.add_gradients(overflow=False)
             self._reports.flush()
-            self._archive.note_nonfinite(
+            self._incident_writer.note_nonfinite(
                 f"the loss is {loss:.6g} and the gradient's norm {norm:.6g}"
             )
             return
@@ -122,23 +124,29 @@ class Debug:
         if self._training:
             with suppress(RuntimeError):  # the device may no longer answer
                 self._reports.flush(alone=True)
-        in_step = self._training and self._tape.step == run.step and phase != "data"
+        in_step = self._training and self._recorder.step == run.step and phase != "data"
         if _memory.is_out_of_memory(error):
-            if in_step and self._tape.batches:
-                batch = self._tape.batches[-1][0]  # with any fields that the task has popped
+            if in_step and self._recorder.batches:
+                # The recorded batch still has any fields that the task has popped.
+                batch = self._recorder.batches[-1][0]
             _memory.report(run, error, phase, batch, self.fields)
         if in_step and not isinstance(error, ConfigError):
-            self._archive.note_error(error, phase)
+            self._incident_writer.note_error(error, phase)
 
     @hookimpl
     def on_run_end(self) -> None:
         if self._training:
             reports, self._training = self._reports, False
-            del self._tape, self._reports, self._archive  # which hold the model and some batches
+            del (
+                self._recorder,
+                self._reports,
+                self._incident_writer,
+                # These hold on to the model and to some batches.
+            )
             reports.flush(alone=True)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._window.state_dict()
+        return self._spike_detector.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._window = Window(self.spike_window, self.spike_threshold, state)
+        self._spike_detector = SpikeDetector(self.spike_window, self.spike_threshold, state)

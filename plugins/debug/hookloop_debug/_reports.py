@@ -1,4 +1,4 @@
-"""Writes the reports on data, gradients and spikes. What is on the device waits for a row."""
+"""Writes the reports on data, gradients and spikes. Device values are read when metrics are."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from hookloop import Run
 from hookloop.kit import printable
 from hookloop_debug import _data, _gradients
 from hookloop_debug._nested import batch_size, copied
-from hookloop_debug._tape import Entry
-from hookloop_debug._text import append, headline, logger
+from hookloop_debug._step_recorder import RecordedBatch
+from hookloop_debug._text import append, error_summary, logger
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -20,12 +20,14 @@ _SPIKES_SHOWN = 3
 _MOST_UNREAD = 128
 
 
-class Reports:
+class ReportWriter:
+    """Owns the batches and gradient statistics that wait to be reported, and writes the reports."""
+
     def __init__(self, run: Run, options: Debug) -> None:
         self.batches_due = options.batches if run.rank == 0 else 0
         self._run, self._options, self._folder = run, options, run.dir / "debug"
         self._batches: list[tuple[int, Any, Sequence[int] | None]] = []
-        self._measurements: list[_gradients.Measurement] = []
+        self._measurements: list[_gradients.GradientStats] = []
         self._shown: set[str] = set()
         self._spikes = 0
 
@@ -34,18 +36,19 @@ class Reports:
         self._batches.append((self._run.step + 1, copied(batch), self._run.batch_indices))
 
     def add_gradients(self, *, overflow: bool) -> None:
-        self._measurements.append(_gradients.Measurement.take(self._run, overflow=overflow))
+        self._measurements.append(_gradients.GradientStats.take(self._run, overflow=overflow))
         if len(self._measurements) == _MOST_UNREAD:
             self.flush()
 
-    def add_spikes(self, spikes: dict[str, dict[str, float]], batches: list[Entry]) -> None:
+    def add_spikes(self, spikes: dict[str, dict[str, float]], batches: list[RecordedBatch]) -> None:
         run, step, options = self._run, self._run.step + 1, self._options
         text = " and ".join(
             f"{name} {each['value']:.4g} (median {each['median']:.4g})"
             for name, each in spikes.items()
         )
         if options.skip_spikes:
-            run.skip_update(f"a spike in {text}")  # core tells of it
+            # Core logs the skipped update.
+            run.skip_update(f"a spike in {text}")
         indices = [index for _, _, each in batches for index in each or ()]
         path = self._folder / (f"spikes-rank-{run.rank}.jsonl" if run.rank else "spikes.jsonl")
         append(path, {"step": step, **spikes, "skipped": options.skip_spikes, "indices": indices})
@@ -66,14 +69,15 @@ class Reports:
         for step, batch, indices in batches:
             try:
                 self._describe(step, batch, indices)
-            except Exception as error:  # a batch may hold anything, and is worth more than a report
-                why = printable(headline(error))
+            # A batch may hold anything, and a report that fails must not end the training.
+            except Exception as error:
+                why = printable(error_summary(error))
                 logger.warning("the batch of step %d cannot be described: %s", step, why)
         readable = [each for each in waiting if not (alone and each.sharded)]
         for report in _gradients.read(readable, self._run):
             append(self._folder / "gradients.jsonl", report)
             is_bad = report["nonfinite"] and not report["fp16_overflow"]
-            if self._shows("non-finite" if is_bad else "gradients"):
+            if self._should_print("non-finite" if is_bad else "gradients"):
                 (logger.warning if is_bad else logger.info)(printable(_gradients.summary(report)))
 
     def _describe(self, step: int, batch: Any, indices: Sequence[int] | None) -> None:
@@ -83,7 +87,7 @@ class Reports:
         samples = _data.describe_samples(self._run, batch, indices, rows, names)
         record = {"step": step, "size": size, "fields": fields, "samples": samples}
         append(self._folder / "data.jsonl", record)
-        if self._shows("data"):
+        if self._should_print("data"):
             lines = [f"batch of step {step}: {_data.fields_summary(fields)}"]
             lines += [_data.sample_summary(s) for s in samples if s.keys() & {"id", "text"}]
             logger.info("\n  ".join(map(printable, lines)))
@@ -94,7 +98,7 @@ class Reports:
                     "the debug plugin's fields.lengths and fields.audio."
                 )
 
-    def _shows(self, kind: str) -> bool:
+    def _should_print(self, kind: str) -> bool:
         first = kind not in self._shown
         self._shown.add(kind)
         return first or self._options.verbose

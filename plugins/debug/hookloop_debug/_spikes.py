@@ -7,10 +7,12 @@ from typing import Any
 STRIDE = 20
 """The window moves this many steps at a time, so that most steps cost two comparisons."""
 _LEAST_SPREAD = 0.05
-"""As a share of the median. Or on a flat curve, any ripple would be a spike."""
+"""The least spread, as a share of the median. Without it, any ripple on a flat curve is a spike."""
 
 
-class Window:
+class SpikeDetector:
+    """Owns the latest losses and gradient norms, and the limits above which a value is a spike."""
+
     def __init__(self, size: int, threshold: float, state: Mapping[str, Any] | None = None) -> None:
         self._size, self._threshold = size, threshold
         self._losses: list[float] = list(state["losses"]) if state else []
@@ -22,8 +24,11 @@ class Window:
     def state_dict(self) -> dict[str, Any]:
         return {"losses": self._losses[:], "norms": self._norms[:], "waiting": self._waiting}
 
-    def judge(self, loss: float, norm: float) -> dict[str, dict[str, float]] | None:
-        """Describes a step's spikes. They join the window even so, as a new level may last."""
+    def detect(self, loss: float, norm: float) -> dict[str, dict[str, float]] | None:
+        """Adds a step's values, and describes those that are spikes.
+
+        Spikes join the window too, because a jump to a new level may last.
+        """
         spikes = None
         if loss > self._loss_limit or norm > self._norm_limit:
             both = {

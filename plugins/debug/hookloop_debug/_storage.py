@@ -23,7 +23,7 @@ from hookloop_debug._nested import Ancestors, split_batch
 
 def save(path: Path, value: object, device: torch.device) -> list[str]:
     """Returns what could not be stored, and will load as None."""
-    writer = _Writer(device)
+    writer = _Encoder(device)
     structure = json.dumps(writer.encode(value, ""))
     with atomic_replace(path, fsync=False, sole_writer=True) as draft:
         save_file(writer.tensors, draft, {"structure": structure})
@@ -38,7 +38,9 @@ def load(path: Path, device: torch.device) -> Any:
 
 
 @attrs.define
-class _Writer:
+class _Encoder:
+    """Turns a nested value into JSON, and owns the tensors that the JSON refers to by name."""
+
     device: torch.device
     tensors: dict[str, Tensor] = attrs.field(factory=dict)
     lost: list[str] = attrs.field(factory=list)
@@ -53,7 +55,7 @@ class _Writer:
             return [self.encode(item, f"{prefix}{key}", around) for key, item in pairs]
 
         if id(value) in within:
-            return self._lose(value, path)
+            return self._record_unstorable(value, path)
         cls = f"{type(value).__module__}:{type(value).__qualname__}"
         if isinstance(value, Tensor):
             return self._tensor(value, path)
@@ -79,9 +81,9 @@ class _Writer:
         if (items := split_batch(value)) is not None:
             tag = "named" if isinstance(value, tuple) else "record"
             return [tag, cls, list(items), each(items.items())]
-        return self._lose(value, path)
+        return self._record_unstorable(value, path)
 
-    def _lose(self, value: object, path: str) -> Any:
+    def _record_unstorable(self, value: object, path: str) -> Any:
         self.lost.append(f"{path} ({type(value).__name__})")
 
     def _tensor(self, tensor: Tensor, path: str) -> Any:
@@ -107,7 +109,8 @@ class _Writer:
                 host = host.clone()  # safetensors refuses tensors that share memory
             self._storages.add(host.untyped_storage().data_ptr())
             self.tensors[name] = host
-            self._names[view] = name, tensor  # held, so that no other gets its address
+            # The tensor is kept alive, so that no other tensor gets its address.
+            self._names[view] = name, tensor
         return self._names[view][0]
 
 
@@ -161,7 +164,8 @@ def _container(tag: str, cls: Any, items: dict[Any, Any]) -> object:
     if tag == "mapping":
         try:
             return cls(items) if cls and issubclass(cls, Mapping) else items
-        except TypeError:  # as a defaultdict's
+        # Some mappings, such as a defaultdict, take other arguments.
+        except TypeError:
             return items
     if tag == "named":
         same = getattr(cls, "_fields", None) == tuple(items)

@@ -19,20 +19,23 @@ def shortened(text: str, length: int = 100) -> str:
     return text if len(text) <= length else text[: length - 3] + "..."
 
 
-def some(names: Sequence[object], most: int = 4) -> str:
+def join_first(names: Sequence[object], most: int = 4) -> str:
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(str, names[:most])) + rest
 
 
-def headline(error: BaseException) -> str:
+def error_summary(error: BaseException) -> str:
     return shortened(f"{type(error).__name__}: {str(error).strip()}".splitlines()[0], 300)
 
 
 def as_json(record: Mapping[str, Any], indent: int | None = None) -> str:
-    return json.dumps(map_leaves(_strict, {"format": FORMAT, **record}), indent=indent) + "\n"
+    return (
+        json.dumps(map_leaves(_nonfinite_as_text, {"format": FORMAT, **record}), indent=indent)
+        + "\n"
+    )
 
 
-def _strict(value: object) -> object:
+def _nonfinite_as_text(value: object) -> object:
     """JSON has no NaN or Infinity, so they are strings, as in metrics.jsonl."""
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 

@@ -34,6 +34,8 @@ _FILLS |= {"scalar_tensor", "where", "lift_fresh", "scatter"}
 
 @attrs.frozen
 class Place:
+    """Where in a step something happened: the phase, the module and the line of the user's code."""
+
     phase: Phase
     module: str | None
     """Its name in the model, which is "" for the model itself. None outside the model."""
@@ -44,6 +46,8 @@ class Place:
 
 @attrs.frozen
 class Origin:
+    """Where a non-finite value first arose, and what the tensor that held it was like."""
+
     place: Place
     order: float
     value: float
@@ -75,16 +79,18 @@ def _tensors(value: object) -> list[Tensor]:
     return [values for _, leaf in fields(value) if (values := _values(leaf)) is not None]
 
 
-class Tracer(TorchDispatchMode):
+class NonFiniteTracer(TorchDispatchMode):
+    """Watches every operation, and owns the origin of each tensor that is not finite."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._model = model
         self._origins: WeakKeyDictionary[object, Origin] = WeakKeyDictionary()
-        """By storage, which a view shares."""
+        """Each non-finite tensor's origin, by its storage, so that views share an origin."""
         self._order = itertools.count()
         self._stack: list[str] = []
         self._timeline: list[tuple[int, str | None]] = [(-1, None)]
-        """Autograd numbers its nodes as it makes them. From each number on, this module did."""
+        """Pairs of an autograd sequence number and the module that made the nodes from there on."""
         self._lines: dict[int, str | None] = {}
         self._raised: tuple[Exception, Place] | None = None
         self._latest_node = Place("backward", None, "")
@@ -115,7 +121,10 @@ class Tracer(TorchDispatchMode):
         return Place(phase, self._module(), "") if phase == "forward" else self._latest_node
 
     def follow_backward(self, loss: Tensor) -> None:
-        """A node may raise before its first operation, as when what it saved was overwritten."""
+        """Notes each backward node as it is entered.
+
+        A node may raise before its first operation, as when a tensor that it saved was overwritten.
+        """
         seen, waiting = set(), [loss.grad_fn]
         while waiting:
             if (node := waiting.pop()) is not None and node not in seen:
@@ -129,7 +138,9 @@ class Tracer(TorchDispatchMode):
     def _note_given(self, leaf: object, place: Place, *, may_mask: bool) -> None:
         for tensor in _nonfinite(leaf):
             origin = self._new_origin(tensor, place, may_mask=may_mask)
-            if place.phase == "weights":  # a batch norm takes in running means that it never uses
+            # Weights are blamed last, because a batch norm takes in running means that it does not
+            # use in training.
+            if place.phase == "weights":
                 origin = attrs.evolve(origin, order=origin.order + 1e15)
             self._origins[tensor.untyped_storage()] = origin
 
@@ -143,7 +154,8 @@ class Tracer(TorchDispatchMode):
                 place = Place("forward", name, "code outside PyTorch")
                 self._origins[tensor.untyped_storage()] = self._new_origin(tensor, place)
         while self._stack and self._stack.pop() != name:
-            pass  # a module that raised, into a handler of the user's, was never left
+            # A module whose exception the user's code caught is still on the stack.
+            pass
         self._mark()
 
     def _mark(self) -> None:
@@ -169,7 +181,7 @@ class Tracer(TorchDispatchMode):
             return func(*args, **kwargs or {})
         if torch._C._current_autograd_node() is None:  # this operation's node has just been made
             self._lines.setdefault(_next_node() - 1, _users_line())
-        # Before the call, which may overwrite its inputs.
+        # The inputs are inspected before the call, which may overwrite them.
         inputs = [
             (origin, bool(tensor.isnan().any()))
             for tensor in _tensors([args, kwargs])
@@ -230,7 +242,7 @@ def users_lines(frames: Iterable[tuple[FrameType, int]]) -> list[str]:
 
 
 def _users_line() -> str | None:
-    """The innermost such line of the hook that is running."""
+    """The innermost line of the user's own code in the hook that is running."""
     stack = traceback.walk_stack(inspect.currentframe())
     inside = itertools.takewhile(lambda entry: package_of(entry[0]) != "pluggy", stack)
     return next(iter(users_lines(inside)), None)

@@ -1,4 +1,4 @@
-"""The two answers to a figure that no longer improves."""
+"""Two responses to a metric that no longer improves: stopping, and lowering the rate."""
 
 import logging
 
@@ -6,25 +6,25 @@ import attrs
 from attrs.validators import ge, gt, lt
 
 from hookloop import Run
-from hookloop_early_stop._watch import Record, Watch
+from hookloop_early_stop._monitor import MetricMonitor, MonitorState
 
 logger = logging.getLogger("hookloop.plateau")
 
 
 @attrs.define(kw_only=True, eq=False)
-class EarlyStop(Watch):
+class EarlyStop(MetricMonitor):
     """Ends the training when a validation figure no longer improves."""
 
     patience: int = attrs.field(default=5, validator=ge(1))
     """Stop after this many validations in a row without improvement."""
 
-    def _act(self, run: Run, record: Record) -> None:
+    def _respond(self, run: Run, record: MonitorState) -> None:
         if record.waited >= self.patience:
-            run.stop(self._finding())
+            run.stop(self._describe_plateau())
 
 
 @attrs.define(kw_only=True, eq=False)
-class Plateau(Watch):
+class Plateau(MetricMonitor):
     """Lowers the learning rate when a validation figure no longer improves."""
 
     patience: int = attrs.field(default=2, validator=ge(1))
@@ -36,12 +36,12 @@ class Plateau(Watch):
     min_scale: float = attrs.field(default=0.0, validator=[ge(0), lt(1)])
     """Go no lower than this share of the schedule's rate."""
 
-    def _act(self, run: Run, record: Record) -> None:
+    def _respond(self, run: Run, record: MonitorState) -> None:
         if record.waited < self.patience:
             return
         record.waited, record.resting = 0, self.cooldown
         if run.lr_scale > self.min_scale:
             run.lr_scale = max(run.lr_scale * self.factor, self.min_scale)
             if run.rank == 0:
-                finding, scale = self._finding(), run.lr_scale
-                logger.info("%s, so the rate is now %.3g of the schedule's", finding, scale)
+                reason, scale = self._describe_plateau(), run.lr_scale
+                logger.info("%s, so the rate is now %.3g of the schedule's", reason, scale)

@@ -13,11 +13,13 @@ from hookloop import Run
 from hookloop.kit import is_sharded, local_shard
 
 
-class Average:
+class WeightAverage:
+    """Owns the averaged copy of each trained parameter and running statistic of the model."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self._copies: dict[Tensor, Tensor] = {}
-        """By their originals, so that tied weights have one."""
+        """The averaged copies by their originals, so that tied weights share one."""
 
     @functools.cached_property
     def _originals(self) -> dict[str, Tensor]:
@@ -26,17 +28,21 @@ class Average:
 
     @functools.cached_property
     def _statistics(self) -> set[Tensor]:
-        """Averaged weights need averaged statistics. Another buffer may be a mask of infinities."""
+        """The norm layers' running statistics, which must be averaged along with the weights.
+
+        Other buffers are left alone, because one may be a mask of infinities.
+        """
         norms = (m for m in self._run.model.modules() if getattr(m, "track_running_stats", False))
         return {b for norm in norms for b in norm.buffers(recurse=False) if b.is_floating_point()}
 
     @torch.no_grad()
-    def move(self, share: float) -> None:
-        """Takes each copy this share of the way to its original."""
-        for original in self._originals.values():  # each time, as a plugin may unfreeze one
+    def update(self, share: float) -> None:
+        """Moves each copy towards its original, by this share of the difference."""
+        # This is checked at every step, because a plugin may unfreeze a parameter.
+        for original in self._originals.values():
             changes = original.requires_grad or original in self._statistics
             if changes and original not in self._copies:
-                self._copies[original] = _widened(original)
+                self._copies[original] = _at_least_fp32(original)
         copies, targets = [], []
         for original, copy in self._copies.items():
             if copy.dtype == original.dtype:
@@ -60,7 +66,7 @@ class Average:
                 place.copy_(values)
 
     def state_dict(self) -> dict[str, Any]:
-        """What all ranks have whole is left to rank 0, or a checkpoint would hold it once each."""
+        """Only rank 0 saves the unsharded copies, or a checkpoint would hold them once per rank."""
         copies = {n: self._copies[t] for n, t in self._originals.items() if t in self._copies}
         mine = {n: c for n, c in copies.items() if self._run.rank == 0 or is_sharded(c)}
         return {"names": list(copies), "weights": mine}
@@ -72,7 +78,7 @@ class Average:
                 self._copies[original] = self._restored(original, state["weights"].get(name))
 
     def _restored(self, original: Any, saved: Tensor | None) -> Tensor:
-        copy = _widened(original)
+        copy = _at_least_fp32(original)
         if saved is not None and is_sharded(saved):
             return copy.copy_(saved)
         whole = torch.empty(copy.shape, dtype=copy.dtype, device=copy.device)
@@ -80,13 +86,14 @@ class Average:
             whole.copy_(saved)
         if self._run.world_size > 1:
             dist.broadcast(whole, 0)
-        if is_sharded(original):  # and was not when it was saved
+        # The tensor was saved whole, but is sharded in this launch.
+        if is_sharded(original):
             from torch.distributed.tensor import distribute_tensor  # slow to import
 
             whole = distribute_tensor(whole, original.device_mesh, original.placements)
         return copy.copy_(whole)
 
 
-def _widened(original: Tensor) -> Tensor:
+def _at_least_fp32(original: Tensor) -> Tensor:
     """A copy in 32 bits or more: in 16, a thousandth of a small difference rounds to nothing."""
     return original.detach().to(torch.promote_types(original.dtype, torch.float32), copy=True)

@@ -8,7 +8,7 @@ import attrs
 from attrs.validators import ge, le
 
 from hookloop import Run, hookimpl
-from hookloop_ema._average import Average
+from hookloop_ema._average import WeightAverage
 
 logger = logging.getLogger("hookloop.ema")
 
@@ -26,9 +26,9 @@ class EMA:
     """Let the first step count for no more than its due. `false` is the usual recurrence from a
     copy of the first step's weights, as in torch's `AveragedModel`."""
 
-    _average: Average = attrs.field(init=False, repr=False)
-    _mass: float = attrs.field(init=False, repr=False, default=0.0)
-    """What the steps so far count for together, where the latest counts for 1."""
+    _average: WeightAverage = attrs.field(init=False, repr=False)
+    _total_weight: float = attrs.field(init=False, repr=False, default=0.0)
+    """The sum of the weights of all steps in the average, where the latest step's is 1."""
 
     def __attrs_post_init__(self) -> None:
         if self.decay == 1 and not self.debias:
@@ -36,7 +36,7 @@ class EMA:
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
-        self._average, self._mass = Average(run), 0.0
+        self._average, self._total_weight = WeightAverage(run), 0.0
 
     @hookimpl
     def on_train_start(self, run: Run) -> None:
@@ -47,9 +47,9 @@ class EMA:
     @hookimpl(trylast=True)  # after any plugin that clamps or normalises the weights
     def on_step_end(self, run: Run) -> None:
         if run.updated and run.step >= self.start:
-            usual = self._mass and not self.debias
-            self._mass = self.decay * self._mass + 1
-            self._average.move(1 - self.decay if usual else 1 / self._mass)
+            usual = self._total_weight and not self.debias
+            self._total_weight = self.decay * self._total_weight + 1
+            self._average.update(1 - self.decay if usual else 1 / self._total_weight)
 
     @hookimpl(wrapper=True, tryfirst=True)
     def evaluate(self) -> Generator[None, None, None]:
@@ -57,8 +57,8 @@ class EMA:
             return (yield)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"mass": self._mass, **self._average.state_dict()}
+        return {"mass": self._total_weight, **self._average.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._mass = state["mass"]
+        self._total_weight = state["mass"]
         self._average.load_state_dict(state)

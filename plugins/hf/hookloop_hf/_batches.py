@@ -6,10 +6,12 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from hookloop_hf._encoder import NO_LABEL, Tokens
+from hookloop_hf._encoder import NO_LABEL, TokenizedSample
 
 
 class Batch(TypedDict):
+    """Padded samples as tensors, with the counts that the task reports for each source."""
+
     input_ids: Tensor
     attention_mask: Tensor
     labels: Tensor
@@ -19,7 +21,7 @@ class Batch(TypedDict):
     """For each source in the batch: its samples, tokens, targets, truncated and no_target."""
 
 
-def collate(samples: list[tuple[str, Tokens]], pad_id: int) -> Batch:
+def collate(samples: list[tuple[str, TokenizedSample]], pad_id: int) -> Batch:
     width = max(len(tokens.ids) for _, tokens in samples)
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     scored: dict[str, list[int]] = defaultdict(list)

@@ -9,7 +9,9 @@ from hookloop_hf._records import Chat, LineError
 _STAND_IN = "\ue000turn\ue000"
 
 
-class Template:
+class ChatTemplate:
+    """Renders conversations with a tokenizer's chat template, and locates turns in the text."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
@@ -20,7 +22,8 @@ class Template:
     def check(self, chat: Chat) -> None:
         text = self.write(chat)
         if any(chat.messages[turn].get("tool_calls") for turn in chat.turns):
-            # One that knows no tools would teach an empty answer in a call's place.
+            # A template that ignores tool calls would teach the model an empty answer in their
+            # place.
             bare = [{k: v for k, v in m.items() if k != "tool_calls"} for m in chat.messages]
             try:
                 is_ignored = self._render(chat, bare) == text
@@ -52,7 +55,9 @@ class Template:
         if not found:
             raise LineError(f"the chat template leaves out message {turn + 1}.")
         after = self._closing.sub("", after, count=1)
-        return common_start(text, before), len(text) - common_start(text[::-1], after[::-1])
+        return common_prefix_length(text, before), len(text) - common_prefix_length(
+            text[::-1], after[::-1]
+        )
 
     def _render(self, chat: Chat, messages: list[dict[str, Any]], **options: bool) -> str:
         if self._tokenizer.chat_template is None:
@@ -69,7 +74,7 @@ class Template:
         return text
 
 
-def common_start(first: Sequence[object], second: Sequence[object]) -> int:
-    """How many items the two start with alike."""
+def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """How many items at the start of the two sequences are equal."""
     differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))

@@ -6,14 +6,16 @@ from typing import Any
 
 import attrs
 
-from hookloop_hf._chat import Template, common_start
+from hookloop_hf._chat import ChatTemplate, common_prefix_length
 from hookloop_hf._records import Chat, Completion, LineError, Record
 
 NO_LABEL = -100
 
 
 @attrs.frozen
-class Tokens:
+class TokenizedSample:
+    """One sample's token ids and labels, cut to the maximum length."""
+
     ids: list[int]
     labels: list[int]
     """As transformers has them: not shifted, and `NO_LABEL` where there is no loss."""
@@ -24,11 +26,13 @@ class Tokens:
         return len(self.labels) - self.labels.count(NO_LABEL)
 
 
-class Encoder:
+class SampleEncoder:
+    """Owns the tokenizer's special tokens and the maximum length, and tokenizes records."""
+
     def __init__(self, tokenizer: Any, max_length: int, vocab_size: int) -> None:
         self.max_length = max_length
         self._tokenizer = tokenizer
-        self._template = Template(tokenizer)
+        self._template = ChatTemplate(tokenizer)
         self._vocab_size = vocab_size
         self._eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         # A BOS token comes first only if the tokenizer puts it there. GPT-2's does not.
@@ -43,7 +47,7 @@ class Encoder:
         if isinstance(record, Chat):
             self._template.check(record)
 
-    def encode(self, record: Record) -> Tokens:
+    def encode(self, record: Record) -> TokenizedSample:
         ids, labels = self._chat(record) if isinstance(record, Chat) else self._completion(record)
         if not ids:
             raise LineError("the tokenizer makes no tokens of this.")
@@ -55,7 +59,7 @@ class Encoder:
             )
         labels[0] = NO_LABEL  # nothing comes before it to predict it from
         limit = self.max_length
-        return Tokens(ids[:limit], labels[:limit], truncated=len(ids) > limit)
+        return TokenizedSample(ids[:limit], labels[:limit], truncated=len(ids) > limit)
 
     def _completion(self, record: Completion) -> tuple[list[int], list[int]]:
         text = record.prompt + record.completion
@@ -81,7 +85,7 @@ class Encoder:
         def tokens_before(cut: int) -> int:
             if ends:
                 return bisect_right(ends, cut)
-            return common_start(ids, self._tokenize(text[:cut]).input_ids)
+            return common_prefix_length(ids, self._tokenize(text[:cut]).input_ids)
 
         for span in spans:
             start, stop = map(tokens_before, span)

@@ -56,7 +56,8 @@ def adapt(model: nn.Module, lora: Lora, revision: str | None) -> nn.Module:
     except (TypeError, ValueError) as error:
         raise ConfigError(f"task.lora: {error}") from None
     _leave_out_base(adapted, checksum)
-    return adapted.train()  # the base came in eval mode, under a wrapper that is not
+    # The base model was loaded in eval mode, but peft's wrapper around it is in training mode.
+    return adapted.train()
 
 
 def _require_modules(model: nn.Module, wanted: list[str], option: str) -> None:
@@ -78,15 +79,19 @@ def _checksum(weights: Iterable[Tensor]) -> Tensor:
 
 
 def _leave_out_base(model: nn.Module, checksum: Tensor) -> None:
-    """The checksum takes the base's place, and so follows the adapters into an exported file."""
+    """Stores the base's checksum in place of its weights, in checkpoints and in exports alike."""
     parameters = model.named_parameters(remove_duplicate=False)
-    base = _Base({name for name, parameter in parameters if not parameter.requires_grad}, checksum)
+    base = _FrozenBase(
+        {name for name, parameter in parameters if not parameter.requires_grad}, checksum
+    )
     model.register_state_dict_post_hook(lambda *args: base.leave_out(*args))
     model.register_load_state_dict_pre_hook(base.put_back)
 
 
 @attrs.frozen
-class _Base:
+class _FrozenBase:
+    """The frozen parameters' names and checksum, with the state_dict hooks that leave them out."""
+
     names: set[str]
     checksum: Tensor
 

@@ -21,7 +21,7 @@ from hookloop_hf._lora import Lora, adapt
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
-def _name_or_folder(_task: object, _field: object, model: str | Path) -> None:
+def _check_model(_task: object, _field: object, model: str | Path) -> None:
     if Path(model).is_absolute() and not Path(model, "config.json").is_file():
         raise ValueError(
             f"{model} is no folder with a config.json. Name one that save_pretrained wrote. An "
@@ -29,12 +29,12 @@ def _name_or_folder(_task: object, _field: object, model: str | Path) -> None:
         )
 
 
-def _a_file(_task: object, _field: object, path: Path | None) -> None:
+def _check_template(_task: object, _field: object, path: Path | None) -> None:
     if path is not None and not Path(path).is_file():
         raise ValueError(f"{path} is no file. Name one that holds a Jinja template.")
 
 
-def _no_option_of_ours(_task: object, _field: object, options: Mapping[str, Any]) -> None:
+def _check_model_options(_task: object, _field: object, options: Mapping[str, Any]) -> None:
     for name in ("revision", "trust_remote_code", "dtype", "torch_dtype"):
         if name in options:
             raise ValueError(f"set task.{name.removeprefix('torch_')} in place of '{name}'.")
@@ -44,7 +44,7 @@ def _no_option_of_ours(_task: object, _field: object, options: Mapping[str, Any]
 class Pretrained:
     """The options that make the model, which are all that an export needs."""
 
-    model: str | Path = attrs.field(validator=_name_or_folder)
+    model: str | Path = attrs.field(validator=_check_model)
     """A name on the Hugging Face hub, or a folder, with the model and its tokenizer."""
     revision: str | None = None
     """The branch, tag or commit on the hub. Default: `main`."""
@@ -52,11 +52,11 @@ class Pretrained:
     """Run the Python code that comes with the model."""
     dtype: Literal["fp32", "bf16"] = "fp32"
     """The type of the model's weights. bf16 suits a frozen base, whose adapters stay in fp32."""
-    model_options: dict[str, Any] = attrs.field(factory=dict, validator=_no_option_of_ours)
+    model_options: dict[str, Any] = attrs.field(factory=dict, validator=_check_model_options)
     """Further keywords for `from_pretrained`, as in `{attn_implementation: eager}`."""
     lora: Lora | None = None
     """Train adapters, as in `{r: 16}`, or `{}` for the defaults. Unset, every weight trains."""
-    chat_template: Path | None = attrs.field(default=None, validator=_a_file)
+    chat_template: Path | None = attrs.field(default=None, validator=_check_template)
     """A Jinja file that replaces the tokenizer's chat template, in the result too."""
 
 
@@ -89,7 +89,7 @@ def load_tokenizer(options: Pretrained) -> Any:
 
 def load_model(options: Pretrained) -> nn.Module:
     keywords = options.model_options | {"dtype": _DTYPES[options.dtype]}
-    with _bars(shown=sys.stderr.isatty()):
+    with _progress_bars(shown=sys.stderr.isatty()):
         loaded = _load("AutoModelForCausalLM", options, output_loading_info=True, **keywords)
     model: nn.Module = loaded[0]
     missing = loaded[1]["missing_keys"]
@@ -138,7 +138,7 @@ def save(model: Any, weights: dict[str, Tensor], tokenizer: Any, folder: Path) -
     # peft would ask the hub whether the embeddings were resized, and they never are.
     extra = {"save_embedding_layers": False} if hasattr(model, "peft_config") else {}
     with atomic_replace(folder, fsync=False, sole_writer=True) as draft:
-        with _bars(shown=False):
+        with _progress_bars(shown=False):
             model.save_pretrained(str(draft), state_dict=weights, **extra)
         tokenizer.save_pretrained(str(draft))
         names = (folder.with_name(f"{folder.name}-earlier-{n}") for n in itertools.count(1))
@@ -149,7 +149,7 @@ def save(model: Any, weights: dict[str, Tensor], tokenizer: Any, folder: Path) -
 
 
 @contextmanager
-def _bars(*, shown: bool) -> Iterator[None]:
+def _progress_bars(*, shown: bool) -> Iterator[None]:
     """transformers draws its bars into logs too, and across the loop's own."""
     import transformers
 

@@ -24,6 +24,8 @@ class Completion:
 
 @attrs.frozen
 class Chat:
+    """A conversation, with the tools that it may call."""
+
     messages: list[dict[str, Any]]
     turns: list[int]
     """The indices of the messages to learn."""

@@ -11,8 +11,8 @@ from pathlib import Path
 import attrs
 import numpy as np
 
-from hookloop_hf._encoder import Encoder, Tokens
-from hookloop_hf._lines import Lines
+from hookloop_hf._encoder import SampleEncoder, TokenizedSample
+from hookloop_hf._jsonl import JsonLinesFile
 
 
 def find_files(patterns: Iterable[Path]) -> list[Path]:
@@ -32,11 +32,11 @@ def find_files(patterns: Iterable[Path]) -> list[Path]:
     return found
 
 
-def _existing(_source: object, _field: object, patterns: list[Path]) -> None:
+def _check_files(_source: object, _field: object, patterns: list[Path]) -> None:
     find_files(patterns)
 
 
-def _a_share(_source: object, _field: object, weight: float | None) -> None:
+def _check_weight(_source: object, _field: object, weight: float | None) -> None:
     if weight is not None and not 0 < weight < math.inf:
         raise ValueError("a weight must be above 0, and finite. For none, remove the 'files'.")
 
@@ -45,11 +45,11 @@ def _a_share(_source: object, _field: object, weight: float | None) -> None:
 class Source:
     """JSON Lines files whose loss and tokens are reported under one name."""
 
-    files: list[Path] = attrs.field(factory=list, validator=_existing)
+    files: list[Path] = attrs.field(factory=list, validator=_check_files)
     """The samples to train on. A file's name may have wildcards, as in `chat/*.jsonl`."""
-    val_files: list[Path] = attrs.field(factory=list, validator=_existing)
+    val_files: list[Path] = attrs.field(factory=list, validator=_check_files)
     """The samples to validate on."""
-    weight: float | None = attrs.field(default=None, validator=_a_share)
+    weight: float | None = attrs.field(default=None, validator=_check_weight)
     """Its share of the training samples, against the other sources' weights. Give all sources
     one, or none: each sample then comes once an epoch."""
 
@@ -58,23 +58,23 @@ class Source:
             raise ValueError("there is nothing to train on. Set 'files'.")
 
 
-class Samples:
+class SourceDataset:
     """The samples of some files, end to end."""
 
-    def __init__(self, patterns: Iterable[Path], encoder: Encoder) -> None:
-        self.files = [Lines(path, encoder.check) for path in find_files(patterns)]
+    def __init__(self, patterns: Iterable[Path], encoder: SampleEncoder) -> None:
+        self.files = [JsonLinesFile(path, encoder.check) for path in find_files(patterns)]
         self._encoder = encoder
         self._starts = [0, *accumulate(map(len, self.files))]
 
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __getitem__(self, index: int) -> Tokens:
+    def __getitem__(self, index: int) -> TokenizedSample:
         file, line = _locate(self._starts, index)
         return self.files[file].read(line, self._encoder.encode)
 
 
-class Mix:
+class MixedDataset:
     """An epoch has as many samples as the sources together, shared out by weight.
 
     Each source goes round its samples in one fixed order, and an epoch takes up where the last
@@ -82,15 +82,16 @@ class Mix:
     """
 
     def __init__(
-        self, sources: Mapping[str, Samples], weights: Sequence[float] = (), seed: int = 0
+        self, sources: Mapping[str, SourceDataset], weights: Sequence[float] = (), seed: int = 0
     ) -> None:
         self.sources = sources
         sizes = [len(samples) for samples in sources.values()]
-        self.quotas = dict(zip(sources, _share_out(sum(sizes), weights) or sizes, strict=True))
+        self.quotas = dict(zip(sources, _apportion(sum(sizes), weights) or sizes, strict=True))
         self._names = list(sources)
         self._starts = [0, *accumulate(self.quotas.values())]
         self._epoch = 0
-        # Core shuffles an epoch. This is so that the part which it gets is not the file's first.
+        # Core shuffles each epoch. These orders are for a source whose quota differs from its size,
+        # so that the samples which an epoch takes from it are not simply the file's first.
         self._orders = {
             name: np.random.default_rng(zlib.crc32(f"{seed} {name}".encode())).permutation(size)
             for name, size in zip(sources, sizes, strict=True)
@@ -103,7 +104,7 @@ class Mix:
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
 
-    def __getitem__(self, index: int) -> tuple[str, Tokens]:
+    def __getitem__(self, index: int) -> tuple[str, TokenizedSample]:
         which, place = _locate(self._starts, index)
         name = self._names[which]
         if (order := self._orders.get(name)) is not None:
@@ -117,8 +118,8 @@ def _locate(starts: Sequence[int], index: int) -> tuple[int, int]:
     return part, index - starts[part]
 
 
-def _share_out(total: int, weights: Sequence[float]) -> list[int]:
-    """Whole numbers in proportion to `weights`. None is 0, even if the sum then exceeds `total`."""
+def _apportion(total: int, weights: Sequence[float]) -> list[int]:
+    """Splits `total` in proportion to `weights`. Each gets at least 1, even if the sum is more."""
     exact = [total * (weight / sum(weights)) for weight in weights]
     quotas = [max(1, int(share)) for share in exact]
     neediest = sorted(range(len(exact)), key=lambda index: quotas[index] - exact[index])

@@ -15,16 +15,16 @@ from torch.nn import functional
 from hookloop import ConfigError, Mean, Run, hookimpl
 from hookloop_hf import _pretrained as pretrained
 from hookloop_hf._batches import Batch, collate
-from hookloop_hf._encoder import Encoder
-from hookloop_hf._sources import Mix, Samples, Source, find_files
+from hookloop_hf._encoder import SampleEncoder
+from hookloop_hf._sources import MixedDataset, Source, SourceDataset, find_files
 
 logger = logging.getLogger("hookloop.hf")
 
 _DEFAULT_LENGTH = 1024
-_TRIED = 64
+_SPOT_CHECKED = 64
 
 
-def _mixable(_task: object, _field: object, sources: Mapping[str, Source]) -> None:
+def _check_sources(_task: object, _field: object, sources: Mapping[str, Source]) -> None:
     for name in sources:
         if not re.fullmatch(r"[\w.-]+", name):
             raise ValueError(f"{name!r} will name metrics. Use letters, digits, '_', '.' and '-'.")
@@ -39,32 +39,35 @@ def _mixable(_task: object, _field: object, sources: Mapping[str, Source]) -> No
 class CausalLM(pretrained.Pretrained):
     """Fine-tunes a Hugging Face causal language model on JSON Lines files."""
 
-    sources: dict[str, Source] = attrs.field(validator=_mixable)
+    sources: dict[str, Source] = attrs.field(validator=_check_sources)
     """The data, by name: lines of `text`, of `prompt` and `completion`, or of `messages`."""
     max_length: int | None = attrs.field(default=None, validator=optional(ge(2)))
     """A sample's tokens beyond this many are cut off. Default: 1024, or the model's context if
     that is shorter."""
 
-    _balance: float = attrs.field(init=False, repr=False)
+    _aux_loss_weight: float = attrs.field(init=False, repr=False)
     _tokenizer: Any = attrs.field(init=False, repr=False)
-    _encoder: Encoder = attrs.field(init=False, repr=False)
+    _encoder: SampleEncoder = attrs.field(init=False, repr=False)
     _checksums: dict[str, list[int]] = attrs.field(init=False, repr=False, factory=dict)
-    _speaks: bool = attrs.field(init=False, repr=False, default=True)
+    _is_rank_zero: bool = attrs.field(init=False, repr=False, default=True)
 
     @hookimpl
-    def build_dataset(self, run: Run, split: str) -> Mix | None:
-        sources = sorted(self.sources.items())  # their order in the YAML is no part of the maths
+    def build_dataset(self, run: Run, split: str) -> MixedDataset | None:
+        # Sorting keeps the order in the YAML from changing the result.
+        sources = sorted(self.sources.items())
         if split == "test":
             return None
         if split == "val":
             self._warn_of_overlap()
-            found = {n: Samples(s.val_files, self._encoder) for n, s in sources if s.val_files}
-            return self._tried(Mix(found), split) if found else None
+            found = {
+                n: SourceDataset(s.val_files, self._encoder) for n, s in sources if s.val_files
+            }
+            return self._spot_check(MixedDataset(found), split) if found else None
         self._prepare(run)  # "train" is asked for first
-        found = {n: Samples(s.files, self._encoder) for n, s in sources if s.files}
+        found = {n: SourceDataset(s.files, self._encoder) for n, s in sources if s.files}
         self._checksums = {n: [file.checksum() for file in s.files] for n, s in found.items()}
         weights = [source.weight for _, source in sources if source.weight]
-        return self._tried(Mix(found, weights, run.config.run.seed), split)
+        return self._spot_check(MixedDataset(found, weights, run.config.run.seed), split)
 
     @hookimpl
     def build_collate(self) -> Callable[[list[Any]], Batch]:
@@ -75,7 +78,7 @@ class CausalLM(pretrained.Pretrained):
         model = pretrained.load_model(self)
         trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
         total = sum(p.numel() for p in model.parameters())
-        self._say(f"training {trained:,} of {total:,} parameters of {self.model}")
+        self._info(f"training {trained:,} of {total:,} parameters of {self.model}")
         if self.dtype == "bf16" and self.lora is None:
             self._warn(
                 "bf16 weights round small updates away. For a whole model, leave out task.dtype "
@@ -94,8 +97,8 @@ class CausalLM(pretrained.Pretrained):
         labels = batch["labels"].flatten()[scored]
         losses = functional.cross_entropy(logits, labels, reduction="none")
         loss = losses.sum() / max(1, len(losses))
-        if self._balance and run.split == "train":  # it is no part of a perplexity
-            loss = loss + self._balance * output.aux_loss
+        if self._aux_loss_weight and run.split == "train":  # it is no part of a perplexity
+            loss = loss + self._aux_loss_weight * output.aux_loss
 
         result = {"loss": Mean(loss, len(losses))}
         parts = losses.detach().split([count["targets"] for count in counts.values()])
@@ -145,7 +148,8 @@ class CausalLM(pretrained.Pretrained):
         return {"checksums": self._checksums}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        # No refusal: a run that stopped at a bad line must be able to go on once that is mended.
+        # This only warns, because a run that stopped at a bad line must be able to resume once the
+        # line is mended.
         for source, checksums in state["checksums"].items():
             if self._checksums.get(source, checksums) != checksums:
                 self._warn(f"{source}: the training samples have changed since the checkpoint")
@@ -153,30 +157,30 @@ class CausalLM(pretrained.Pretrained):
     def _prepare(self, run: Run) -> None:
         if run.config.train.meta_init:
             raise ConfigError("train.meta_init would discard the pretrained weights. Leave it out.")
-        self._speaks = run.rank == 0
+        self._is_rank_zero = run.rank == 0
         config = pretrained.load_config(self)
-        self._balance = _balance_of(config)
+        self._aux_loss_weight = _aux_loss_weight_of(config)
         self._tokenizer = pretrained.load_tokenizer(self)
         context = getattr(config, "max_position_embeddings", None) or 0
         length = self.max_length or _DEFAULT_LENGTH
         if self.max_length and 0 < context < length:
             raise ConfigError(f"task.max_length: the model takes {context} tokens. Lower it.")
         length = context if 0 < context < length else length
-        self._encoder = Encoder(self._tokenizer, length, config.vocab_size)
+        self._encoder = SampleEncoder(self._tokenizer, length, config.vocab_size)
 
     def _warn_of_overlap(self) -> None:
-        """`data/*.jsonl` takes in `data/val.jsonl` too."""
+        """Warns of validation files that a pattern such as `data/*.jsonl` trains on too."""
         sources = self.sources.values()
         trained = {path.resolve() for source in sources for path in find_files(source.files)}
         for path in find_files(pattern for source in sources for pattern in source.val_files):
             if path.resolve() in trained:
                 self._warn(f"{path} is trained on too, so validation flatters the model")
 
-    def _tried(self, mix: Mix, split: str) -> Mix:
-        """Tokenizes a few samples from all over each source, to speak up before the run."""
+    def _spot_check(self, mix: MixedDataset, split: str) -> MixedDataset:
+        """Tokenizes a few samples from all over each source, to report problems before training."""
         for name, samples in mix.sources.items():
             size, limit = len(samples), self._encoder.max_length
-            count = min(size, _TRIED)
+            count = min(size, _SPOT_CHECKED)
             tried = [samples[index * size // count] for index in range(count)]
             where = f"{name} ({split})"
             if not any(tokens.targets for tokens in tried):
@@ -186,7 +190,7 @@ class CausalLM(pretrained.Pretrained):
                 )
             quota = mix.quotas[name]
             share = f", {quota:,} an epoch" if quota != size else ""
-            self._say(f"{where}: {size:,} sample{'s' * (size > 1)}{share}")
+            self._info(f"{where}: {size:,} sample{'s' * (size > 1)}{share}")
             if cut := sum(tokens.truncated for tokens in tried):
                 self._warn(
                     f"{where}: {cut} of {count} samples tried are truncated to {limit:,} tokens "
@@ -194,16 +198,16 @@ class CausalLM(pretrained.Pretrained):
                 )
         return mix
 
-    def _say(self, notice: str) -> None:
-        if self._speaks:
+    def _info(self, notice: str) -> None:
+        if self._is_rank_zero:
             logger.info("%s", notice)
 
     def _warn(self, notice: str) -> None:
-        if self._speaks:
+        if self._is_rank_zero:
             logger.warning("%s", notice)
 
 
-def _balance_of(config: Any) -> float:
+def _aux_loss_weight_of(config: Any) -> float:
     """The weight of the loss that spreads tokens over experts, if the model is to have one."""
     if not getattr(config, "output_router_logits", False):
         return 0.0

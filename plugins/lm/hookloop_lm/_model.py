@@ -14,6 +14,8 @@ _STD = 0.02
 
 
 class Linear(nn.Linear):
+    """A linear layer whose weights start from a normal distribution, and its bias from zero."""
+
     def __init__(self, inputs: int, outputs: int, *, bias: bool, std: float = _STD) -> None:
         self.std = std
         super().__init__(inputs, outputs, bias)
@@ -25,11 +27,15 @@ class Linear(nn.Linear):
 
 
 class Embedding(nn.Embedding):
+    """An embedding whose weights start from a normal distribution as narrow as GPT-2's."""
+
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=_STD)
 
 
 class Block(nn.Module):
+    """Causal self-attention and an MLP, each behind a layer norm and added to the residual."""
+
     def __init__(self, *, layers: int, heads: int, width: int, dropout: float, bias: bool) -> None:
         super().__init__()
         self.heads = heads
@@ -88,5 +94,6 @@ class GPT(nn.Module):
         stream = self.dropout(self.embedding(tokens) + self.positions(places))
         for block in self.blocks:
             stream = block(stream)
-        # Tied by use and not by a second name, which `to_empty` would untie.
+        # The output layer uses the embedding's weight directly. A second parameter that shared it
+        # would be untied by `to_empty`.
         return functional.linear(self.norm(stream), self.embedding.weight)

@@ -19,8 +19,14 @@ from hookloop_lm._paths import find_files
 from hookloop_lm._sampling import continue_tokens
 from hookloop_lm._text import python_reference, read_text
 from hookloop_lm._token_files import TokenFiles
-from hookloop_lm._vocabulary import Bytes, Characters, Ids, Numbers, Vocabulary
-from hookloop_lm._windows import NO_TARGET, Sample, Stretch, TrainingWindows, ValidationWindows
+from hookloop_lm._vocabulary import (
+    ByteVocabulary,
+    CharacterVocabulary,
+    Ids,
+    IdVocabulary,
+    Vocabulary,
+)
+from hookloop_lm._windows import NO_TARGET, Sample, TokenRange, TrainingWindows, ValidationWindows
 
 logger = logging.getLogger("hookloop.lm")
 
@@ -28,11 +34,11 @@ _NO_MATHS = {"maths": False}
 _PROMPT_TOKENS = 16
 
 
-def _existing(_task: object, _field: object, patterns: list[Path]) -> None:
+def _check_files(_task: object, _field: object, patterns: list[Path]) -> None:
     find_files(patterns)
 
 
-def _text_encoding(_task: object, _field: object, name: str) -> None:
+def _check_encoding(_task: object, _field: object, name: str) -> None:
     try:
         "".encode(name)
     except LookupError:
@@ -43,16 +49,16 @@ def _text_encoding(_task: object, _field: object, name: str) -> None:
 class LanguageModel:
     """Trains a GPT to predict the next token of text files or token files."""
 
-    files: list[Path] = attrs.field(factory=list, validator=_existing)
+    files: list[Path] = attrs.field(factory=list, validator=_check_files)
     """The corpus, joined in this order. A file's name may have wildcards, as in `shards/*.bin`.
     Default: the language reference that comes with Python."""
-    val_files: list[Path] = attrs.field(factory=list, validator=_existing)
+    val_files: list[Path] = attrs.field(factory=list, validator=_check_files)
     """The validation corpus. Default: the end of `files`."""
     val_fraction: float = attrs.field(default=0.1, validator=[ge(0), lt(1)])
     """The share of `files` that validates, where there are no `val_files`. With 0, none does."""
     tokens: Literal["bytes", "characters", "uint16", "uint32", "npy"] = "bytes"
     """`bytes` and `characters` read text. The others map files of token ids into memory."""
-    encoding: str = attrs.field(default="utf-8", validator=_text_encoding)
+    encoding: str = attrs.field(default="utf-8", validator=_check_encoding)
     """The encoding of text files that have no byte-order mark."""
     vocab_size: int | None = attrs.field(default=None, validator=optional(ge(1)))
     """The number of token ids. Token files need it; text sets its own."""
@@ -79,8 +85,8 @@ class LanguageModel:
     """Divides the sample's logits. With 0, the likeliest token is always taken."""
 
     _vocabulary: Vocabulary = attrs.field(init=False, repr=False)
-    _train: Stretch = attrs.field(init=False, repr=False)
-    _val: Stretch = attrs.field(init=False, repr=False)
+    _train: TokenRange = attrs.field(init=False, repr=False)
+    _val: TokenRange = attrs.field(init=False, repr=False)
     _prompt: Tensor = attrs.field(init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
@@ -98,7 +104,7 @@ class LanguageModel:
     @hookimpl
     def build_dataset(self, run: Run, split: str) -> TrainingWindows | ValidationWindows | None:
         if split == "train":  # which is asked for first
-            self._load(speak=run.rank == 0)
+            self._load(is_rank_zero=run.rank == 0)
             return TrainingWindows(self._train, self.context)
         return ValidationWindows(self._val, self.context) if split == "val" and self._val else None
 
@@ -159,7 +165,9 @@ class LanguageModel:
     def state_dict(self) -> dict[str, str]:
         """Weights over characters mean nothing without their alphabet."""
         vocabulary = self._vocabulary
-        return {"alphabet": vocabulary.alphabet if isinstance(vocabulary, Characters) else ""}
+        return {
+            "alphabet": vocabulary.alphabet if isinstance(vocabulary, CharacterVocabulary) else ""
+        }
 
     def load_state_dict(self, state: Mapping[str, str]) -> None:
         if changed := set(state["alphabet"]) ^ set(self.state_dict()["alphabet"]):
@@ -168,11 +176,11 @@ class LanguageModel:
                 "token ids have changed their meaning. Restore the text, or choose another run.dir."
             )
 
-    def _load(self, *, speak: bool) -> None:
+    def _load(self, *, is_rank_zero: bool) -> None:
         files, val_files = find_files(self.files), find_files(self.val_files)
         self._split(*self._read(files, val_files))
         self._prompt = self._encode_prompt()
-        if speak:
+        if is_rank_zero:
             logger.info(
                 "lm has %s tokens to train on and %s to validate on, in a vocabulary of %s",
                 *(f"{n:,}" for n in (len(self._train), len(self._val), self._vocabulary.size)),
@@ -183,23 +191,23 @@ class LanguageModel:
     def _read(self, *corpora: list[Path]) -> list[Ids] | list[TokenFiles]:
         """Sets the vocabulary, and returns the tokens of each corpus."""
         if self.vocab_size is not None:
-            self._vocabulary = Numbers(self.vocab_size)
+            self._vocabulary = IdVocabulary(self.vocab_size)
             return [TokenFiles(paths, self.tokens, self.vocab_size) for paths in corpora]
         train, val = ("".join(read_text(p, self.encoding) for p in paths) for paths in corpora)
         train = train or python_reference()
         if self.tokens == "bytes":
-            self._vocabulary = Bytes()
+            self._vocabulary = ByteVocabulary()
         else:
-            self._vocabulary = Characters("".join(sorted({*train, *val})))
+            self._vocabulary = CharacterVocabulary("".join(sorted({*train, *val})))
         return [self._vocabulary.encode(text) for text in (train, val)]
 
     def _split(self, tokens: Ids | TokenFiles, val_tokens: Ids | TokenFiles) -> None:
         if self.val_files:
-            cut, self._val = len(tokens), Stretch(val_tokens, 0, len(val_tokens))
+            cut, self._val = len(tokens), TokenRange(val_tokens, 0, len(val_tokens))
         else:
             cut = int(len(tokens) * (1 - self.val_fraction))
-            self._val = Stretch(tokens, cut, len(tokens))
-        self._train = Stretch(tokens, 0, cut)
+            self._val = TokenRange(tokens, cut, len(tokens))
+        self._train = TokenRange(tokens, 0, cut)
         if cut <= self.context:
             raise ConfigError(
                 f"one sample takes {self.context + 1} tokens, but the corpus has only {cut} to "

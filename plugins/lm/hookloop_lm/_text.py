@@ -20,13 +20,15 @@ def read_text(path: Path, encoding: str) -> str:
         # These three answers mean that the file begins with a byte-order mark.
         if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
             encoding = marked
-        # Before the rest is read: it may be a token file that does not fit in memory.
-        _refuse_nul(path, _plain(head.decode(encoding, "replace")))
+        # The head is checked first, because this may be a token file that does not fit in memory.
+        _refuse_nul(path, _normalize(head.decode(encoding, "replace")))
         file.seek(0)
         try:
-            text = _plain(file.read().decode(encoding))
+            text = _normalize(file.read().decode(encoding))
         except UnicodeDecodeError as error:
-            line = _plain(error.object[: error.start].decode(encoding, "replace")).count("\n") + 1
+            line = (
+                _normalize(error.object[: error.start].decode(encoding, "replace")).count("\n") + 1
+            )
             raise ConfigError(
                 f"{path}:{line}: the byte {error.object[error.start]:#04x} is not {encoding}. Set "
                 "task.encoding to the file's encoding, such as cp1252, or mend the file."
@@ -37,7 +39,7 @@ def read_text(path: Path, encoding: str) -> str:
     return text if text.endswith("\n") else text + "\n"
 
 
-def _plain(text: str) -> str:
+def _normalize(text: str) -> str:
     # Files joined by `cat` have marks in the middle too.
     text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
     return unicodedata.normalize("NFC", text)

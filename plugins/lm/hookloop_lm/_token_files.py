@@ -18,7 +18,9 @@ _SNIFFED = 1024
 
 
 @attrs.frozen
-class _File:
+class _TokenFile:
+    """Where the token ids lie in one file, and their type."""
+
     path: Path
     dtype: np.dtype[Any]
     offset: int
@@ -74,7 +76,7 @@ class TokenFiles:
         return ids
 
 
-def _describe(path: Path, kind: str) -> _File:
+def _describe(path: Path, kind: str) -> _TokenFile:
     with path.open("rb") as file:
         head = file.read(_SNIFFED)
     if kind == "npy" or head.startswith(np.lib.format.MAGIC_PREFIX):
@@ -93,10 +95,10 @@ def _describe(path: Path, kind: str) -> _File:
             f"{path} looks like uint32: as uint16, every second token is 0. Set task.tokens to "
             "uint32, or save the tokens as .npy, which names its type."
         )
-    return _File(path, dtype, 0, length)
+    return _TokenFile(path, dtype, 0, length)
 
 
-def _describe_npy(path: Path) -> _File:
+def _describe_npy(path: Path) -> _TokenFile:
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except ValueError as error:
@@ -109,4 +111,4 @@ def _describe_npy(path: Path) -> _File:
             f"{path} holds {array.dtype} of shape {array.shape}. Save a flat array of integer "
             "token ids, as in numpy.save(path, ids.ravel())."
         )
-    return _File(path, array.dtype, array.offset, array.size)
+    return _TokenFile(path, array.dtype, array.offset, array.size)

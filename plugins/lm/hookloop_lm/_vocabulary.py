@@ -1,4 +1,4 @@
-"""The three ways between text and token ids."""
+"""The three vocabularies, each of which turns text into token ids and back."""
 
 from typing import Any, TypeAlias
 
@@ -11,7 +11,9 @@ Ids: TypeAlias = NDArray[np.integer[Any]]
 _CHUNK = 1 << 20
 
 
-class Bytes:
+class ByteVocabulary:
+    """Each byte of the text's UTF-8 is a token."""
+
     size = 256
 
     def encode(self, text: str) -> Ids:
@@ -22,9 +24,11 @@ class Bytes:
 
 
 @attrs.frozen
-class Characters:
+class CharacterVocabulary:
+    """Each character is a token, whose id is its position in the alphabet."""
+
     alphabet: str
-    """In order of code point."""
+    """The characters, in order of code point."""
 
     @property
     def size(self) -> int:
@@ -45,7 +49,7 @@ class Characters:
 
 
 @attrs.frozen
-class Numbers:
+class IdVocabulary:
     """For token files, whose tokenizer is unknown: text is the ids, with spaces between."""
 
     size: int
@@ -60,7 +64,7 @@ class Numbers:
         return " ".join(map(str, ids))
 
 
-Vocabulary: TypeAlias = Bytes | Characters | Numbers
+Vocabulary: TypeAlias = ByteVocabulary | CharacterVocabulary | IdVocabulary
 
 
 def _code_points(text: str) -> Ids:

@@ -1,4 +1,4 @@
-"""Cuts a stretch of tokens into samples of (inputs, targets)."""
+"""Cuts a range of tokens into samples of (inputs, targets)."""
 
 import math
 from typing import TypeAlias
@@ -18,7 +18,7 @@ _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 @attrs.frozen(eq=False)
-class Stretch:
+class TokenRange:
     """The tokens of one split."""
 
     tokens: Ids | TokenFiles
@@ -43,22 +43,22 @@ class TrainingWindows:
     Nothing is drawn at random, so micro-batches and ranks do not change what a step sees.
     """
 
-    _stretch: Stretch
+    _tokens: TokenRange
     _context: int
     _shift: int = 0
 
     def __len__(self) -> int:
-        # One window is given up, as room to shift in.
-        return max(1, len(self._stretch) // self._context - 1)
+        # One window is left out, to leave room for each epoch's shift.
+        return max(1, len(self._tokens) // self._context - 1)
 
     def set_epoch(self, epoch: int) -> None:
-        shifts = len(self._stretch) - len(self) * self._context
+        shifts = len(self._tokens) - len(self) * self._context
         # Multiples of the golden ratio spread evenly, however many epochs there are.
         self._shift = int(epoch * _GOLDEN_RATIO % 1 * shifts)
 
     def __getitem__(self, index: int) -> Sample:
         offset = self._shift + range(len(self))[index] * self._context
-        window = self._stretch.read(offset, self._context + 1)
+        window = self._tokens.read(offset, self._context + 1)
         return window[:-1], window[1:]
 
 
@@ -66,14 +66,14 @@ class TrainingWindows:
 class ValidationWindows:
     """Every token after the first is a target once. The last window is padded."""
 
-    _stretch: Stretch
+    _tokens: TokenRange
     _context: int
 
     def __len__(self) -> int:
-        return math.ceil((len(self._stretch) - 1) / self._context)
+        return math.ceil((len(self._tokens) - 1) / self._context)
 
     def __getitem__(self, index: int) -> Sample:
-        window = self._stretch.read(range(len(self))[index] * self._context, self._context + 1)
+        window = self._tokens.read(range(len(self))[index] * self._context, self._context + 1)
         padding = (0, self._context + 1 - len(window))
         inputs, targets = window[:-1], window[1:]
         return functional.pad(inputs, padding), functional.pad(targets, padding, value=NO_TARGET)

@@ -14,6 +14,8 @@ _SHORTEST, _LONGEST = 5, 50
 
 
 class Bar:
+    """Owns the rich console that renders the bar, and hands each frame to the screen."""
+
     def __init__(self, screen: Screen) -> None:
         self._screen = screen
         # rich only renders. It sees the encoding, to choose its characters, and not the terminal.
@@ -22,9 +24,9 @@ class Bar:
             force_terminal=True,
             force_jupyter=False,
         )
-        screen.divert_output()
+        screen.redirect_output()
 
-    def draw(self, share_done: float | None, status: Sequence[str], figures: Sequence[str]) -> None:
+    def draw(self, share_done: float | None, status: Sequence[str], metrics: Sequence[str]) -> None:
         columns, rows = self._screen.size()
         width = max(1, columns - 1)  # a full line makes some terminals wrap
         lines = self._wrap(status, width)
@@ -34,7 +36,7 @@ class Bar:
             drawn = Text.assemble(*((s.text, s.style or "") for s in self._console.render(bar)))
             drawn.align("left", room)
             lines[0] = Text.assemble(drawn, " ", lines[0])
-        lines += self._wrap(figures, width)
+        lines += self._wrap(metrics, width)
 
         self._console.size = width, rows
         with self._console.capture() as capture:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 import attrs
 
 from hookloop import hookimpl
-from hookloop_progress._report import Report
+from hookloop_progress._reporter import ProgressReporter
 
 if TYPE_CHECKING:
     from hookloop import Run
@@ -26,53 +26,53 @@ class Progress:
     line_seconds: float = attrs.field(default=10.0, validator=attrs.validators.ge(0))
     """The least time between two plain lines. 0 prints every row of metrics."""
 
-    _report: Report | None = attrs.field(default=None, init=False, repr=False)
+    _reporter: ProgressReporter | None = attrs.field(default=None, init=False, repr=False)
     _failure: str | None = attrs.field(default=None, init=False, repr=False)
 
     @hookimpl(tryfirst=True)  # the task may have text to show from its own on_run_start
     def on_run_start(self, run: Run) -> None:
-        self._report = Report(run, self.line_seconds) if run.rank == 0 else None
+        self._reporter = ProgressReporter(run, self.line_seconds) if run.rank == 0 else None
         self._failure = None
 
     @hookimpl(trylast=True)  # what others do to get ready is no part of the run's time
     def on_train_start(self) -> None:
-        if self._report:
-            self._report.start_training(bar=self.bar)
+        if self._reporter:
+            self._reporter.start_training(bar=self.bar)
 
     @hookimpl
     def on_step_end(self) -> None:
-        if self._report:
-            self._report.end_step()
+        if self._reporter:
+            self._reporter.end_step()
 
     @hookimpl
     def on_eval_start(self) -> None:
-        if self._report:
-            self._report.start_evaluation()
+        if self._reporter:
+            self._reporter.start_evaluation()
 
     @hookimpl
     def on_eval_batch_end(self) -> None:
-        if self._report:
-            self._report.end_eval_batch()
+        if self._reporter:
+            self._reporter.end_eval_batch()
 
     @hookimpl
     def on_eval_end(self, split: str, metrics: Mapping[str, float]) -> None:
-        if self._report:
-            self._report.end_evaluation(split, metrics)
+        if self._reporter:
+            self._reporter.end_evaluation(split, metrics)
 
     @hookimpl
     def on_metrics(self, metrics: Mapping[str, float]) -> None:
-        if self._report:
-            self._report.add_row(metrics)
+        if self._reporter:
+            self._reporter.add_row(metrics)
 
     @hookimpl
     def on_media(self, name: str, kind: str, value: object) -> None:
-        if self._report and kind == "text":
-            self._report.show_text(name, str(value))
+        if self._reporter and kind == "text":
+            self._reporter.show_text(name, str(value))
 
     @hookimpl
     def on_train_end(self) -> None:
-        if self._report:
-            self._report.show_row()
+        if self._reporter:
+            self._reporter.show_row()
 
     @hookimpl
     def on_error(self, error: Exception, phase: str) -> None:
@@ -80,15 +80,15 @@ class Progress:
 
     @hookimpl
     def on_run_end(self, run: Run) -> None:
-        report, self._report = self._report, None
-        if report:
-            report.close(self._failure or _outcome(run))
+        reporter, self._reporter = self._reporter, None
+        if reporter:
+            reporter.close(self._failure or _outcome(run))
 
 
 def _outcome(run: Run) -> str:
     if run.finished:
         return "finished" if run.stop_reason is None else f"stopped: {run.stop_reason}"
-    # A second Ctrl-C is no error to on_error, and unlike a pause it has saved nothing.
+    # on_error does not fire for a second Ctrl-C, which, unlike a pause, has saved nothing.
     return (
         "interrupted" if isinstance(sys.exception(), KeyboardInterrupt | SystemExit) else "paused"
     )

@@ -17,6 +17,8 @@ _ERASE_BELOW = "\x1b[J"
 
 
 class Screen:
+    """Owns standard output for one launch: the current frame, and the redirected streams."""
+
     def __init__(self) -> None:
         self._stream = sys.stdout
         self.encoding: str = getattr(self._stream, "encoding", None) or "utf-8"
@@ -24,7 +26,7 @@ class Screen:
         self._frame = ""
         self._mid_line = False
         self._pid = os.getpid()
-        self._diversions = ExitStack()
+        self._redirections = ExitStack()
 
     def size(self) -> tuple[int, int]:
         """Columns and rows. A terminal that nobody has sized reports zeros."""
@@ -42,7 +44,7 @@ class Screen:
         self._frame = "\n".join(lines) + "\r" + "\x1b[A" * (len(lines) - 1)
         self._write("")
 
-    def divert_output(self) -> None:
+    def redirect_output(self) -> None:
         """Until `close`, what Python writes to this terminal goes above the frame."""
         loggers = [logging.root, *logging.root.manager.loggerDict.values()]
         # A handler keeps the stream that it was made with.
@@ -52,12 +54,12 @@ class Screen:
         for holder, name in [(sys, "stdout"), (sys, "stderr"), *holders]:
             stream = vars(holder).get(name)
             if _is_terminal(stream) and _same_file(stream, self._stream):
-                diverted = _Diverted(stream, self._write)
-                setattr(holder, name, diverted)
-                self._diversions.callback(diverted.give_back, holder, name)
+                redirected = _RedirectedStream(stream, self._write)
+                setattr(holder, name, redirected)
+                self._redirections.callback(redirected.restore, holder, name)
 
     def close(self) -> None:
-        self._diversions.close()
+        self._redirections.close()
         if self._frame:
             self._frame = ""
             self._send(_ERASE_BELOW)
@@ -66,13 +68,14 @@ class Screen:
         if text:
             self._mid_line = not text.endswith("\n")
         if self._frame:
-            # The frame waits for a line to be finished. A forked worker's copy of it is stale.
+            # The frame is redrawn only after a whole line, and never by a forked worker, whose copy
+            # of it is stale.
             redraw = not self._mid_line and os.getpid() == self._pid
             text = _ERASE_BELOW + text + (self._frame if redraw else "")
         self._send(text)
 
     def _send(self, text: str) -> None:
-        """Never raises: no trouble with the output is worth the run."""
+        """Never raises, because a failure to print must not end the run."""
         try:
             print(encodable(text, self.encoding), end="", file=self._stream, flush=True)
         except (OSError, ValueError) as error:
@@ -81,14 +84,14 @@ class Screen:
                 self._discard_output()
 
     def _discard_output(self) -> None:
-        """The reader is gone for good. Any later print, and Python's last flush, would raise."""
+        """Sends the output to /dev/null once its reader is gone, so that no later print raises."""
         with suppress(OSError, ValueError), open(os.devnull, "w") as null:
             for stream in (sys.stderr, self._stream):
                 if _same_file(stream, self._stream):
                     os.dup2(null.fileno(), stream.fileno())
 
 
-class _Diverted:
+class _RedirectedStream:
     """Stands in for a stream, and hands what is written to `write`."""
 
     def __init__(self, stream: Any, write: Callable[[str], None]) -> None:
@@ -102,14 +105,16 @@ class _Diverted:
         self._write(text)
         return len(text)
 
-    def give_back(self, holder: object, name: str) -> None:
-        self._write = self._stream.write  # for those who have kept this object
+    def restore(self, holder: object, name: str) -> None:
+        # Code that has kept a reference to this object writes straight to the stream from here on.
+        self._write = self._stream.write
         if getattr(holder, name) is self:
             setattr(holder, name, self._stream)
 
 
 def _is_terminal(stream: Any) -> bool:
-    # Both are asked: a notebook's stream may claim to be a terminal, or own its server's.
+    # Both checks are needed: a notebook's stream may claim to be a terminal, or have the file
+    # descriptor of its server's terminal.
     with suppress(AttributeError, OSError, ValueError):
         return bool(stream.isatty()) and os.isatty(stream.fileno())
     return False

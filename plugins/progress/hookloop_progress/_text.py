@@ -1,4 +1,4 @@
-"""How figures, and other people's text, are written."""
+"""How metrics, durations and other people's text are formatted."""
 
 import math
 from collections.abc import Mapping
@@ -23,7 +23,8 @@ def number(value: float) -> str:
 
 def amount(value: float) -> str:
     """Three digits and a suffix: 1.23M."""
-    rounded = float(f"{value:.3g}")  # first, or 999,999 would be 1000k
+    # Rounding comes first, or 999,999 would be shown as 1000k.
+    rounded = float(f"{value:.3g}")
     for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
         if size <= rounded < math.inf:
             return f"{rounded / size:g}{suffix}"
@@ -39,12 +40,12 @@ def duration(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
 
 
-def named(figures: Mapping[str, float]) -> list[str]:
-    return [f"{name} {number(value)}" for name, value in figures.items()]
+def named(metrics: Mapping[str, float]) -> list[str]:
+    return [f"{name} {number(value)}" for name, value in metrics.items()]
 
 
 def headline(row: Mapping[str, float]) -> list[str]:
-    """The main figures of a training row. Any of them may be missing."""
+    """The main metrics of a training log line. Any of them may be missing."""
     fields = []
     if "epoch" in row:
         fields.append(f"epoch {row['epoch']:.0f}")
@@ -64,11 +65,11 @@ def headline(row: Mapping[str, float]) -> list[str]:
 
 
 def details(row: Mapping[str, float]) -> list[str]:
-    """The training figures that `headline` lacks, such as the loss of each data source."""
-    figures = {
+    """The training metrics that `headline` lacks, such as the loss of each data source."""
+    metrics = {
         name.removeprefix("train/"): value
         for name, value in row.items()
         if name.startswith("train/") and name not in ("train/loss", "train/lr")
     }
     skipped = row.get("count/skipped_steps")
-    return named(figures) + ([f"{skipped:.0f} skipped"] if skipped else [])
+    return named(metrics) + ([f"{skipped:.0f} skipped"] if skipped else [])

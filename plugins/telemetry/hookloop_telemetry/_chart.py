@@ -33,6 +33,8 @@ class Curve:
 
 @attrs.frozen
 class Line:
+    """A curve with the label and the colour that it is drawn in."""
+
     label: str
     colour: str
     curve: Curve

@@ -10,7 +10,9 @@ _SLOW_STEP_NS = 10_000_000
 """Timing every hook of a step takes some 0.1 ms, so steps as long as this are all timed."""
 
 
-class Costs:
+class HookCosts:
+    """Owns each plugin's time in each hook, and switches the timing of hooks on and off."""
+
     def __init__(self, run: Run) -> None:
         self.timing: ExitStack | None = None
         self._run = run

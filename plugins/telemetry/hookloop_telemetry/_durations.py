@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 _MOST_WAITING = 1024
 
 
-class Durations:
+class DurationStats:
+    """Owns the count, sum, extremes and a rounded histogram of one kind of span's durations."""
+
     def __init__(self) -> None:
         self._waiting: list[int] = []
         self._rounded: Counter[int] = Counter()

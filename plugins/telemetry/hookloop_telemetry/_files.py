@@ -34,7 +34,7 @@ def replace(path: Path, text: str) -> None:
 
 
 def parse(text: bytes, source: Path) -> Record | None:
-    """None for what is torn, as a kill or a power cut may leave it."""
+    """The record in `text`, or None if it is torn, as a kill or a power cut may leave it."""
     try:
         record: Record = json.loads(text)
         is_newer = record["format"] > FORMAT
@@ -61,12 +61,17 @@ def read(log: Path) -> list[Record]:
 
 
 def saves_log(folder: Path) -> Path:
-    """How much work each checkpoint holds. In the checkpoint, times would make no two alike."""
+    """The log of how much step time each checkpoint holds.
+
+    It is kept outside the checkpoints, where timings would make two equal states differ.
+    """
     return folder / "saves.jsonl"
 
 
 @attrs.frozen
 class RankFiles:
+    """The span log and the summary that one rank keeps for one launch."""
+
     folder: Path
     rank: int
 
@@ -88,7 +93,7 @@ class RankFiles:
         return read(self.log)
 
     def open_spans(self, outcome: str) -> list[Record]:
-        """Those that the rank has not closed, each ending when the rank was last heard of."""
+        """The spans that the rank never closed, each ending at the last time that it recorded."""
         summary = self.summary()
         if summary is None or not summary["open"]:
             return []

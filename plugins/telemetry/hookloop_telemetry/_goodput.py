@@ -61,7 +61,11 @@ def goodput(launches: Sequence[Record]) -> dict[str, int]:
 
 
 def _kept(launches: Sequence[Record]) -> dict[int, dict[str, int]]:
-    """How much of each launch's steps is in the final weights: back from resume to resume."""
+    """How much of each launch's step time is in the final weights.
+
+    This goes back from the last launch, each time to the launch that saved the checkpoint which the
+    later one resumed from.
+    """
     trained = [launch for launch in launches if launch["first_step"] is not None]
     kept = {launch["number"]: launch["parts_ns"] for launch in trained[-1:]}
     step = trained[-1]["first_step"] if trained else 0

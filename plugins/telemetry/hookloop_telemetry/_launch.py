@@ -1,55 +1,49 @@
-"""One rank's account of one launch. Every nanosecond of it is charged to exactly one part."""
+"""Tracks one launch on one rank. Each nanosecond is charged to exactly one part of the goodput."""
 
-import logging
 import math
 import platform
 import sys
 import time
 from collections.abc import Generator, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import Any
 
-import torch.distributed as dist
-
 from hookloop import Run
-from hookloop_telemetry._costs import Costs
+from hookloop_telemetry._costs import HookCosts
 from hookloop_telemetry._files import (
-    RankFiles,
     Record,
-    append,
-    launch_folder,
-    launch_numbers,
-    ranks_of,
-    replace,
-    saves_log,
 )
-from hookloop_telemetry._goodput import IN_A_LAUNCH, OF_STEPS
-from hookloop_telemetry._otlp import Sender
-from hookloop_telemetry._spans import Span, Spans, describe
+from hookloop_telemetry._goodput import IN_A_LAUNCH
+from hookloop_telemetry._otlp import OtlpSender
+from hookloop_telemetry._spans import Span, SpanRecorder, describe
 from hookloop_telemetry._startup import age_of_command
-from hookloop_telemetry._steps import Steps
-from hookloop_telemetry._trace import trace
-
-logger = logging.getLogger("hookloop.telemetry")
+from hookloop_telemetry._steps import StepTimer
+from hookloop_telemetry._writer import LaunchWriter
 
 Wrapper = Generator[None, Any, Any]
 
-_MOST_UNFOLDED = 1024
+_MAX_PENDING_STEPS = 1024
 _BETWEEN_STEPS = ("on_step_start", "on_step_end", "on_metrics")
 
 
-class Launch:
+class LaunchTracker:
+    """Owns one rank's split of a launch's time into parts, and says when to write it out."""
+
     def __init__(
-        self, run: Run, spans: Spans, steps: Steps, sample_every: int, flush_seconds: float
+        self,
+        run: Run,
+        spans: SpanRecorder,
+        steps: StepTimer,
+        sample_every: int,
+        flush_seconds: float,
     ) -> None:
-        self.spans, self.steps, self.costs = spans, steps, Costs(run)
+        self.spans, self.steps, self.costs = spans, steps, HookCosts(run)
         self.parts = dict.fromkeys(IN_A_LAUNCH, 0)
         self.scored = False
         """Whether the evaluation under way has reached its end. A pause cuts it short."""
         self._run = run
         self._part = "startup"
-        """What the time since `_mark` is, unless a save turns out to have taken it."""
+        """The part that the time since `_mark` is charged to, unless a save turns out to own it."""
         self._mark = time.perf_counter_ns() - age_of_command()
         self._counts: tuple[float | None, float | None, int] = None, None, 0
         self._root = self.open("application", self._mark)
@@ -57,37 +51,26 @@ class Launch:
         self._first_step: int | None = None
         self._sample_every, self._next_sample, self._is_sample = sample_every, 0, False
         self._last_sample = 0, self._mark
-        self._write: tuple[Span, Future[Any], list[int]] | None = None
-        """The background write, and its end once its thread has told it."""
+        self._background_write: tuple[Span, Future[Any], list[int]] | None = None
+        """The background write's span and future, and a list to which its thread adds the end."""
         self._ending: tuple[str, str | None] | None = None
         self._callers_exception = sys.exception()
-        self._files: RankFiles | None = None
-        self._sender: Sender | None = None
+        self._writer: LaunchWriter | None = None
+        self._sender: OtlpSender | None = None
         self._flush_every, self._flush_at = flush_seconds * 1e9, 0.0
-        self._warned = False
 
-    def take_folder(self, *, otlp: bool) -> None:
-        run = self._run
-        earlier = launch_numbers(run.dir) if run.rank == 0 else []
-        agreed = [max(earlier, default=0) + 1]
-        if run.world_size > 1:
-            dist.broadcast_object_list(agreed)
-        [number] = agreed
-        folder = launch_folder(run.dir, number)
-        folder.mkdir(parents=True, exist_ok=True)
-        for files in ranks_of(launch_folder(run.dir, number - 1)) if earlier else ():
-            append(files.log, files.open_spans("killed"))
-        self._files = RankFiles(folder, run.rank)
+    def open_folder(self, *, otlp: bool) -> None:
+        self._writer = LaunchWriter(self._run)
         self.flush()
         if otlp:
-            self._sender = Sender(self._files)
+            self._sender = OtlpSender(self._writer.files)
 
     def charge(self, part: str | None = None, until: int | None = None) -> None:
         until = time.perf_counter_ns() if until is None else until
         self.parts[part or self._part] += until - self._mark
         self._mark = until
 
-    def _turn_to(self, part: str) -> None:
+    def _switch_to(self, part: str) -> None:
         self.charge()
         self._part = part
         self.costs.leave_steps()
@@ -96,16 +79,16 @@ class Launch:
         if samples in totals or tokens in totals:
             self._counts = totals.get(samples), totals.get(tokens), self._run.step
 
-    def _count_afresh(self) -> None:
-        """This can read the device, so steps make do with the last row's counters."""
+    def _refresh_counts(self) -> None:
+        """Reads the run's counters. That can wait for the device, so steps use the last logged."""
         if self._run.world_size == 1 or self._training is None:
             self.count(self._run.counters, "samples", "tokens")
 
     def open(self, name: str, start: int | None = None, **attributes: object) -> Span:
         start = time.perf_counter_ns() if start is None else start
-        return self.spans.open(name, start, self._place() | attributes)
+        return self.spans.open(name, start, self._position() | attributes)
 
-    def _place(self) -> Record:
+    def _position(self) -> Record:
         samples, tokens, at = self._counts
         known = {name: n for name, n in (("samples", samples), ("tokens", tokens)) if n is not None}
         counts = {name: int(n) for name, n in known.items() if math.isfinite(n)}
@@ -129,9 +112,9 @@ class Launch:
     # Training
 
     def begin_training(self) -> None:
-        self._count_afresh()
+        self._refresh_counts()
         for loading in self.spans.stack[1:]:  # core restores the state after the hook returns
-            loading.attributes = self._place()
+            loading.attributes = self._position()
             self.spans.close(loading, time.perf_counter_ns())
         self._first_step = self._run.step
         self._training = self.open("training")
@@ -147,7 +130,8 @@ class Launch:
     def _begin_sample(self) -> None:
         self.charge()
         self._part, self._is_sample, count = "steps", True, self.steps.count
-        # Every step at first, so that a short run has samples and a slow start weighs little.
+        # At first every step is sampled, so that a short run has samples and a slow start has
+        # little weight.
         weight = min(self._sample_every, 1 + count // 10)
         (earlier, since), self._last_sample = self._last_sample, (count, self._mark)
         self._next_sample = count + weight
@@ -161,33 +145,33 @@ class Launch:
         self._mark = end
         if self._is_sample:
             self._is_sample = False
-            self.steps.end_sample(edges, self._place())
+            self.steps.end_sample(edges, self._position())
         if end >= self._flush_at:
             self.flush()
-        elif self.steps.count % _MOST_UNFOLDED == 0:
-            self._fold()
+        elif self.steps.count % _MAX_PENDING_STEPS == 0:
+            self._aggregate()
 
-    def _fold(self) -> None:
-        """Until this, the latest steps' data wait stands under "steps"."""
-        waited = self.steps.fold()
+    def _aggregate(self) -> None:
+        """Adds the pending steps to the statistics, and moves their data wait to its own part."""
+        waited = self.steps.aggregate()
         self.parts["steps"] -= waited
         self.parts["data_wait"] += waited
 
     def end_training(self) -> None:
-        self._turn_to("startup")
+        self._switch_to("startup")
         self._close_training("ok", None)
 
     def _close_training(self, outcome: str, error: str | None) -> None:
         if self._training is not None:
-            self._training.attributes = self._place()
+            self._training.attributes = self._position()
             self.spans.close(self._training, self._mark, outcome, error)
 
     # Evaluation
 
     def evaluate(self, split: str) -> Wrapper:
         before, name = self._part, "test" if split.startswith("test") else "validation"
-        self._turn_to("validation")
-        self._count_afresh()
+        self._switch_to("validation")
+        self._refresh_counts()
         span, self.scored = self.open(name, self._mark, split=split), False
         try:
             result = yield
@@ -197,7 +181,7 @@ class Launch:
         else:
             self.spans.close(span, time.perf_counter_ns(), "ok" if self.scored else "paused")
         finally:
-            self._turn_to(before)
+            self._switch_to(before)
         return result
 
     def end_eval_batch(self) -> None:
@@ -209,42 +193,46 @@ class Launch:
     # Checkpoints
 
     def save(self) -> Wrapper:
-        """The stall began at the last mark: core gathers the state before it fires the hook."""
+        """Times a save from the last mark, because core gathers the state before the hook fires."""
         before, self._part = self._part, "checkpoint"
         self.costs.leave_steps()
-        self._count_afresh()
+        self._refresh_counts()
         stall = self.open("checkpoint_save", self._mark)
-        self.flush(saving=True)  # first, so that no checkpoint is ahead of the files
+        # The files are written first, so that they never lag behind a checkpoint.
+        self.flush(saving=True)
         try:
             result = yield from self.around(stall)
         finally:
-            self._turn_to(before)
+            self._switch_to(before)
         if isinstance(result, Future):
             name, ended = "checkpoint_write", []
-            span = self.spans.make(name, self._root, self._mark, self._place(), stored=stall.stored)
+            span = self.spans.make(
+                name, self._root, self._mark, self._position(), stored=stall.stored
+            )
             result.add_done_callback(lambda _: ended.append(time.perf_counter_ns()))
-            self._write = span, result, ended
+            self._background_write = span, result, ended
         return result
 
     def end_write(self) -> None:
         self.costs.leave_steps()
-        if self._write is None:
+        if self._background_write is None:
             return
-        (span, future, ended), self._write = self._write, None
+        (span, future, ended), self._background_write = self._background_write, None
         end = ended[0] if ended else time.perf_counter_ns()
         if not future.done() or future.cancelled():
             self.spans.finish(span, end, "interrupted")
         else:
             error = future.exception()
             self.spans.finish(span, end, *(describe(error) if error else ("ok", None)))
-        if end > self._mark:  # the loop has stood still for it
+        # If the write ended after the last mark, the loop has been waiting for it.
+        if end > self._mark:
             self.spans.close(self.open("checkpoint_wait", self._mark), end)
             self.charge("checkpoint", end)
 
     # The end
 
     def fail(self, error: BaseException) -> None:
-        """Closes all but the application, which may yet save."""
+        """Closes every span but the root, because the launch may still save a checkpoint."""
         self._ending = describe(error)
         self._unwind(*self._ending)
         self.flush()
@@ -253,9 +241,9 @@ class Launch:
         if self.steps.edges:
             self.charge("steps", until=max(self._mark, self.steps.edges[1]))
             self.charge("redone")
-            place = self._place() | {"step": self._run.step + 1}
+            place = self._position() | {"step": self._run.step + 1}
             self.steps.abandon(self._mark, place, outcome, error)
-        self._turn_to("startup")
+        self._switch_to("startup")
         self._close_training(outcome, error)
         for span in self.spans.stack[1:]:
             self.spans.close(span, self._mark, outcome, error)
@@ -273,44 +261,25 @@ class Launch:
         self.charge()
         self.costs.stop()
         self.steps.store()  # a receiver may take the root for the end of its trace
-        self._root.attributes = self._place()
+        self._root.attributes = self._position()
         self.spans.close(self._root, self._mark, *self._ending)
         try:
             self.flush(self._mark)
-            self._write_trace()
+            if self._writer is not None:
+                self._writer.write_trace()
         finally:
             if self._sender is not None:
                 self._sender.close()
 
-    def _write_trace(self) -> None:
-        """Falls to whichever rank ends last, as no collective may run after a failure."""
-        if self._files is None:
-            return
-        folder = self._files.folder
-        with suppress(OSError):  # flush has said so already
-            summaries = (RankFiles(folder, rank).summary() for rank in range(self._run.world_size))
-            if all(summary and summary["outcome"] for summary in summaries):
-                replace(folder / "trace.json", trace([folder]))
-
     def flush(self, now: int | None = None, *, saving: bool = False) -> None:
         now = time.perf_counter_ns() if now is None else now
         self._flush_at = now + self._flush_every
-        if self._files is None:
+        if self._writer is None:
             return
-        self._fold()
+        self._aggregate()
         self.steps.store()
         spans, self.spans.unwritten = self.spans.unwritten, []
-        summary = self._summary(now)
-        try:
-            append(self._files.log, spans)
-            self._files.write_summary(summary)
-            if saving and self._run.rank == 0:
-                held = {part: self.parts[part] for part in OF_STEPS}
-                append(saves_log(self._files.folder), [{"step": self._run.step, "parts_ns": held}])
-        except OSError as error:
-            if not self._warned:
-                logger.warning("telemetry cannot write, and training goes on without: %s", error)
-            self._warned = True
+        self._writer.write(spans, self._summary(now), self.parts if saving else None)
 
     def _summary(self, now: int) -> Record:
         run, spans = self._run, self.spans
@@ -319,7 +288,7 @@ class Launch:
         if run.world_size > 1 and self.steps.count:
             between = sum(cost["ns"] for cost in costs if cost["hook"] in _BETWEEN_STEPS)
             own_work = self.steps.own_work(found) + between / self.steps.count
-        still_open = [*spans.stack, *(self._write[:1] if self._write else ())]
+        still_open = [*spans.stack, *(self._background_write[:1] if self._background_write else ())]
         return {
             "rank": run.rank,
             "world_size": run.world_size,

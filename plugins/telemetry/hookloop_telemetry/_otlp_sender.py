@@ -22,14 +22,14 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import Decision
 
 from hookloop_telemetry._files import RankFiles, Record, parse
-from hookloop_telemetry._otlp import PATIENCE, transport
+from hookloop_telemetry._otlp import SHUTDOWN_SECONDS, transport
 
 _POLL_SECONDS = 0.5
 _BURST = 512
 
 
-class _Ids(IdGenerator):
-    """Children end first, and so must name their parent before the SDK has heard of it."""
+class _SpanIds(IdGenerator):
+    """Gives the SDK our own span ids: a child ends first, and must already name its parent."""
 
     def __init__(self) -> None:
         self.trace_id = secrets.randbits(128)
@@ -43,8 +43,8 @@ class _Ids(IdGenerator):
         return self.base + self.next
 
 
-class _Exporter(SpanExporter):
-    """The SDK's own, with a count of what has arrived."""
+class _CountingExporter(SpanExporter):
+    """Wraps the SDK's OTLP exporter, and owns the count of spans that were delivered."""
 
     def __init__(self) -> None:
         module = f"opentelemetry.exporter.otlp.proto.{transport()}.trace_exporter"
@@ -62,7 +62,7 @@ def _follow(files: RankFiles) -> Iterator[Record]:
     while not is_over:
         is_over = bool(select.select([sys.stdin], [], [], _POLL_SECONDS)[0])
         if is_over:  # after SIGKILL there is nobody to end this process
-            signal.setitimer(signal.ITIMER_REAL, 4 * PATIENCE)
+            signal.setitimer(signal.ITIMER_REAL, 4 * SHUTDOWN_SECONDS)
         with files.log.open("rb") as log:
             log.seek(offset)
             for line in log:
@@ -81,7 +81,7 @@ def send(files: RankFiles) -> bool:
         "hookloop.rank": files.rank,
     }
     resource = Resource.create(facts).merge(OTELResourceDetector().detect())  # the user's win
-    ids, exporter, sent = _Ids(), _Exporter(), 0
+    ids, exporter, sent = _SpanIds(), _CountingExporter(), 0
     provider = TracerProvider(resource=resource, id_generator=ids, shutdown_on_exit=False)
     provider.add_span_processor(BatchSpanProcessor(exporter))
     tracer = provider.get_tracer("hookloop")
@@ -114,6 +114,6 @@ def send(files: RankFiles) -> bool:
 if __name__ == "__main__":
     rank_files = RankFiles(Path(sys.argv[1]), int(sys.argv[2]))
     # A receiver that is down for a month must not fill the disk with the SDK's complaints.
-    complaints = rank_files.log.with_suffix(".otlp.log")
-    logging.basicConfig(handlers=[RotatingFileHandler(complaints, maxBytes=1 << 18, backupCount=1)])
+    error_log = rank_files.log.with_suffix(".otlp.log")
+    logging.basicConfig(handlers=[RotatingFileHandler(error_log, maxBytes=1 << 18, backupCount=1)])
     sys.exit(0 if send(rank_files) else 1)

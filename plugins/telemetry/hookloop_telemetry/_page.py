@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from html import escape
 
 from hookloop_telemetry._chart import Line, chart
-from hookloop_telemetry._findings import RATES, Findings, Table
 from hookloop_telemetry._goodput import PARTS
+from hookloop_telemetry._summary import RATES, RunSummary, Table
 
 SIGNATURE = '<!doctype html><meta name="generator" content="hookloop report">'
 
@@ -40,7 +40,7 @@ svg { width: 100% } path { fill: none } .grid { stroke: var(--rule) }
 </style>"""
 
 
-def page(runs: Sequence[Findings]) -> str:
+def page(runs: Sequence[RunSummary]) -> str:
     title = escape(", ".join(str(run.dir) for run in runs))
     parts = [SIGNATURE, _HEAD, f"<title>{title}</title><h1>{title}</h1>"]
     parts += ['<div class="pair">', *_charts(runs), "</div>"]
@@ -49,7 +49,7 @@ def page(runs: Sequence[Findings]) -> str:
     return "\n".join([*parts, *_config(runs), "</html>\n"])
 
 
-def _charts(runs: Sequence[Findings]) -> Iterator[str]:
+def _charts(runs: Sequence[RunSummary]) -> Iterator[str]:
     """One run has a colour for each curve, several have one for each run."""
     colours = itertools.cycle(_COLOURS)
     shared = [name for name in RATES if all(name in run.curves for run in runs)]
@@ -67,7 +67,7 @@ def _charts(runs: Sequence[Findings]) -> Iterator[str]:
     yield chart(f"{unit.capitalize()} a second, by step", rates, restarts, from_zero=True)
 
 
-def _time(run: Findings, *, named: bool) -> Iterator[str]:
+def _time(run: RunSummary, *, named: bool) -> Iterator[str]:
     yield f"<h2>Where the time went{escape(f' in {run.dir}') * named}</h2>"
     yield from (f"<p>{escape(line)}</p>" for line in (run.headline(), *run.remarks()))
     if not run.whole:
@@ -83,7 +83,7 @@ def _time(run: Findings, *, named: bool) -> Iterator[str]:
     yield _folded("Spans of the last launch that took a step, on rank 0", run.spans_table())
 
 
-def _config(runs: Sequence[Findings]) -> Iterator[str]:
+def _config(runs: Sequence[RunSummary]) -> Iterator[str]:
     keys = dict.fromkeys(key for run in runs for key in run.config)
     rows = [(key, *(run.config.get(key, "(not set)") for run in runs)) for key in keys]
     if len(runs) == 1:

@@ -1,4 +1,4 @@
-"""The plugin: its options, and the hooks that tell the launch's account what is happening."""
+"""The plugin: its options, and the hooks that tell the launch's tracker what is happening."""
 
 from collections.abc import Mapping
 from typing import ClassVar
@@ -8,14 +8,14 @@ from attrs.validators import ge
 
 from hookloop import Run, hookimpl
 from hookloop_telemetry import _otlp
-from hookloop_telemetry._launch import Launch, Wrapper
-from hookloop_telemetry._spans import Spans
-from hookloop_telemetry._steps import BACKWARD, FORWARD, OPTIMIZER, Steps
+from hookloop_telemetry._launch import LaunchTracker, Wrapper
+from hookloop_telemetry._spans import SpanRecorder
+from hookloop_telemetry._steps import BACKWARD, FORWARD, OPTIMIZER, StepTimer
 
 
-def _can_send(_plugin: object, _field: object, otlp: bool | None) -> None:
-    if otlp and (obstacle := _otlp.obstacle()):
-        raise ValueError(obstacle)
+def _check_otlp(_plugin: object, _field: object, otlp: bool | None) -> None:
+    if otlp and (why_unavailable := _otlp.why_unavailable()):
+        raise ValueError(why_unavailable)
 
 
 @attrs.define(kw_only=True, eq=False)
@@ -35,26 +35,26 @@ class Telemetry:
     time and not the host's."""
     flush_seconds: float = attrs.field(default=5.0, validator=ge(0))
     """How often the files are brought up to date, which bounds what SIGKILL can lose."""
-    otlp: bool | None = attrs.field(default=None, validator=_can_send)
+    otlp: bool | None = attrs.field(default=None, validator=_check_otlp)
     """Whether to send spans to an OpenTelemetry receiver. Default: only if the `OTEL_*` variables
     name one."""
 
-    _launch: Launch = attrs.field(init=False, repr=False)
+    _launch: LaunchTracker = attrs.field(init=False, repr=False)
     """Made anew by `init_distributed`, the first hook of every launch."""
 
-    # Wrappers are outermost, and marks first or last, so other plugins' time falls on the same
-    # side of each edge wherever this one stands in the YAML.
+    # The wrappers are outermost, and the other hooks run first or last. Other plugins' time then
+    # falls in the same spans wherever this plugin stands in the YAML.
 
     @hookimpl(wrapper=True, tryfirst=True)
     def init_distributed(self, run: Run) -> Wrapper:
-        spans = Spans(self.keep)
-        steps = Steps(run, spans, synchronize=self.synchronize)
-        self._launch = Launch(run, spans, steps, self.sample_every, self.flush_seconds)
+        spans = SpanRecorder(self.keep)
+        steps = StepTimer(run, spans, synchronize=self.synchronize)
+        self._launch = LaunchTracker(run, spans, steps, self.sample_every, self.flush_seconds)
         return (yield from self._launch.set_up("distributed_setup"))
 
     @hookimpl(tryfirst=True)
     def on_run_start(self, run: Run) -> None:
-        self._launch.take_folder(otlp=_otlp.is_wanted(self.otlp, explain=run.rank == 0))
+        self._launch.open_folder(otlp=_otlp.is_wanted(self.otlp, explain=run.rank == 0))
 
     @hookimpl(wrapper=True, tryfirst=True)
     def build_dataset(self, split: str) -> Wrapper:
@@ -86,7 +86,7 @@ class Telemetry:
     def on_train_start(self) -> None:
         self._launch.begin_training()
 
-    # These four are all that every step pays for.
+    # These four hooks are the only ones that run in every step.
 
     @hookimpl(trylast=True)
     def on_step_start(self) -> None:
@@ -97,15 +97,15 @@ class Telemetry:
         steps = self._launch.steps
         steps.await_batch()
         batch = yield
-        steps.turn_to(FORWARD)
+        steps.switch_to(FORWARD)
         return batch
 
     @hookimpl(wrapper=True, tryfirst=True)
     def backward(self) -> Wrapper:
         steps = self._launch.steps
-        steps.turn_to(BACKWARD)
+        steps.switch_to(BACKWARD)
         yield
-        steps.turn_to(OPTIMIZER)
+        steps.switch_to(OPTIMIZER)
 
     @hookimpl(tryfirst=True)
     def on_step_end(self) -> None:

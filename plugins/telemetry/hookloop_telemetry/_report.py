@@ -7,8 +7,8 @@ from pathlib import Path
 from hookloop import ConfigError
 from hookloop.kit import printable
 from hookloop_telemetry._files import launch_folder, launch_numbers, replace
-from hookloop_telemetry._findings import Findings, Table
 from hookloop_telemetry._page import SIGNATURE, page
+from hookloop_telemetry._summary import RunSummary, Table
 from hookloop_telemetry._trace import trace
 
 
@@ -39,9 +39,9 @@ def report(argv: list[str]) -> None:
         _write(args.trace, trace(folders), '{"traceEvents": ', "trace")
 
 
-def _read(run_dir: Path) -> Findings:
+def _read(run_dir: Path) -> RunSummary:
     try:
-        return Findings(run_dir)
+        return RunSummary(run_dir)
     except ConfigError:
         raise
     except (OSError, LookupError, TypeError, ValueError, AttributeError) as error:
@@ -67,7 +67,7 @@ def _write(path: Path, text: str, signature: str, what: str) -> None:
     print(printable(f"The {what} is in {path}"))
 
 
-def _lines(run: Findings) -> Iterator[str]:
+def _lines(run: RunSummary) -> Iterator[str]:
     yield f"{run.dir}: {run.headline()}"
     yield from run.remarks()
     for table in (run.goodput_table(), run.costs_table(hooks=3)) if run.whole else ():

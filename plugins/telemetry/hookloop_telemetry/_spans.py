@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 
 import attrs
 
-from hookloop_telemetry._durations import Durations
+from hookloop_telemetry._durations import DurationStats
 from hookloop_telemetry._files import Record
 
 _LONGEST_ERROR = 500
@@ -14,6 +14,8 @@ _LONGEST_ERROR = 500
 
 @attrs.define(eq=False)
 class Span:
+    """A named interval that has begun. `stored` says whether it goes into the log when it ends."""
+
     name: str
     id: int
     parent: int | None
@@ -30,20 +32,26 @@ def describe(error: BaseException) -> tuple[str, str]:
     return outcome, text.encode(errors="backslashreplace").decode()
 
 
-class Spans:
+class SpanRecorder:
+    """Owns the stack of open spans, the statistics by name, and the spans still to be written."""
+
     def __init__(self, keep: int) -> None:
         self.to_unix = time.time_ns() - time.perf_counter_ns()
-        """Read once, so that setting the system's clock moves no span against another."""
+        """The offset to Unix time. It is read once, so setting the system clock shifts no span."""
         self.stack: list[Span] = []
-        self.durations: defaultdict[str, Durations] = defaultdict(Durations)
+        self.durations: defaultdict[str, DurationStats] = defaultdict(DurationStats)
         self.unwritten: list[Record] = []
         self._keep = keep
         self._ids = itertools.count(1)
         self._seen: Counter[str] = Counter()
         self._due: Counter[str] = Counter()
 
-    def admits(self, name: str) -> bool:
-        """True `keep` times, then at ever longer gaps: about keep * (1 + ln(n / keep)) of n."""
+    def should_store(self, name: str) -> bool:
+        """Whether to store the next span of this name.
+
+        The first `keep` are stored, and later ones at ever longer gaps: of n spans, about keep * (1
+        + ln(n / keep)).
+        """
         self._seen[name] = seen = self._seen[name] + 1
         if seen < self._due[name]:
             return False
@@ -58,7 +66,7 @@ class Spans:
 
     def open(self, name: str, start: int, attributes: Record) -> Span:
         parent = self.stack[-1] if self.stack else None
-        stored = parent is None or (parent.stored and self.admits(name))
+        stored = parent is None or (parent.stored and self.should_store(name))
         self.stack.append(self.make(name, parent, start, attributes, stored=stored))
         return self.stack[-1]
 

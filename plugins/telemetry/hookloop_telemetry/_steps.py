@@ -1,6 +1,7 @@
 """Times every step and its phases.
 
-This is the hot path. A step only notes the clock at each edge, and `fold` does the sums in bulk.
+This is the hot path. A step only reads the clock where a phase begins or ends, which is called an
+edge. `aggregate` does the sums for many steps at once.
 """
 
 import functools
@@ -13,41 +14,46 @@ import numpy as np
 import torch
 
 from hookloop import Run
-from hookloop_telemetry._durations import Durations
+from hookloop_telemetry._durations import DurationStats
 from hookloop_telemetry._files import Record
-from hookloop_telemetry._spans import Span, Spans
+from hookloop_telemetry._spans import Span, SpanRecorder
 
 _PHASES = ("data_wait", "forward", "backward", "optimizer")
 DATA_WAIT, FORWARD, BACKWARD, OPTIMIZER, _OVER = range(5)
 
 
-class Steps:
-    def __init__(self, run: Run, spans: Spans, *, synchronize: bool) -> None:
+class StepTimer:
+    """Owns the times at which each phase of a step began, until they join the statistics."""
+
+    def __init__(self, run: Run, spans: SpanRecorder, *, synchronize: bool) -> None:
         self.count = 0
         self.edges: list[int] = []
-        """Of the step under way: a phase, its start, the next phase... Empty between steps."""
+        """The current step's phases and their start times, alternating. Empty between steps."""
         self._run = run
         self._spans = spans
-        self._unfolded: list[int] = []
+        self._pending_edges: list[int] = []
         self._now: Callable[[], int] = time.perf_counter_ns
         self._wait = _waiter(run.device) if synchronize else None
         self._sampling = ExitStack()
         self._to_store: list[tuple[Span, list[int], tuple[str, str | None]]] = []
         self._last_gradient = 0
-        self._own_backward = Durations()
+        self._own_backward = DurationStats()
 
     def begin(self) -> None:
         self.edges = [DATA_WAIT, self._now()]
 
     def await_batch(self) -> None:
-        """The first batch's wait began with the step: several ranks read ahead of the hook."""
+        """Begins the data wait for a later batch of the step.
+
+        The first batch's wait began with the step, because several ranks read ahead of the hook.
+        """
         edges = self.edges
         if len(edges) > 2:
             if edges[-2] == OPTIMIZER:  # that was not the last backward pass after all
                 del edges[-2:]
             edges += DATA_WAIT, self._now()
 
-    def turn_to(self, phase: int) -> None:
+    def switch_to(self, phase: int) -> None:
         if self.edges:
             self.edges += phase, self._now()
 
@@ -55,16 +61,16 @@ class Steps:
         """Returns the step's edges, of which the last is its end."""
         edges, self.edges = self.edges, []
         edges += _OVER, self._now()
-        self._unfolded += edges
+        self._pending_edges += edges
         self.count += 1
         return edges
 
-    def fold(self) -> int:
+    def aggregate(self) -> int:
         """Adds the steps since the last call to the statistics, and returns their data wait."""
-        if not self._unfolded:
+        if not self._pending_edges:
             return 0
-        phases, times = np.array(self._unfolded).reshape(-1, 2).T
-        self._unfolded = []
+        phases, times = np.array(self._pending_edges).reshape(-1, 2).T
+        self._pending_edges = []
         steps = np.cumsum(phases == _OVER)
         spent = np.zeros((_OVER + 1, steps[-1]), dtype=np.int64)
         np.add.at(spent, (phases[:-1], steps[:-1]), np.diff(times))
@@ -86,16 +92,21 @@ class Steps:
                     self._sampling.callback(handle.remove)
 
     def _note_gradient(self, _parameter: torch.Tensor) -> None:
-        """After its last gradient a rank waits for the others, so all passes are equally long."""
+        """Notes when this rank's own part of the backward pass ends.
+
+        After its last gradient a rank waits for the others, so whole passes are equally long.
+        """
         self._last_gradient = self._now()
 
     def end_sample(self, edges: list[int], attributes: Record) -> None:
         self._stop_sampling()
         if self._last_gradient > edges[1]:
-            passes = ((start, end) for phase, start, end in _laps(edges) if phase == BACKWARD)
+            passes = (
+                (start, end) for phase, start, end in _phase_intervals(edges) if phase == BACKWARD
+            )
             own = sum(max(0, min(end, self._last_gradient) - start) for start, end in passes)
             self._own_backward.add(own)
-        if self._spans.admits("step"):
+        if self._spans.should_store("step"):
             self._keep(edges, attributes, "ok", None)
 
     def abandon(self, end: int, attributes: Record, outcome: str, error: str | None) -> None:
@@ -112,13 +123,13 @@ class Steps:
         self._to_store.append((step, edges, (outcome, error)))
 
     def store(self) -> None:
-        """Makes the kept steps' spans. Done in the step, it would swell this plugin's own cost."""
+        """Makes the sampled steps' spans. Inside a step, that would add to this plugin's cost."""
         spans = self._spans
         for step, edges, ending in self._to_store:
-            laps = _laps(edges)
-            for number, (phase, start, end) in enumerate(laps, 1):
+            intervals = _phase_intervals(edges)
+            for number, (phase, start, end) in enumerate(intervals, 1):
                 span = spans.make(_PHASES[phase], step, start, step.attributes, stored=True)
-                spans.store(span, end, *(ending if number == len(laps) else ("ok", None)))
+                spans.store(span, end, *(ending if number == len(intervals) else ("ok", None)))
             spans.store(step, edges[-1], *ending)
         self._to_store = []
 
@@ -135,7 +146,7 @@ class Steps:
         return time.perf_counter_ns()
 
 
-def _laps(edges: list[int]) -> list[tuple[int, int, int]]:
+def _phase_intervals(edges: list[int]) -> list[tuple[int, int, int]]:
     """Each phase with its start and end."""
     pairs = itertools.pairwise(zip(edges[::2], edges[1::2], strict=True))
     return [(phase, start, end) for (phase, start), (_, end) in pairs]

@@ -11,7 +11,9 @@ from hookloop.kit import is_sharded
 from hookloop_tensorboard._measures import Histogram, histograms, norms
 
 
-class Layers:
+class LayerMonitor:
+    """Owns the names of the chosen parameters, and measures their gradients and weights."""
+
     def __init__(self, run: Run, include: Sequence[str], exclude: Sequence[str]) -> None:
         self._run = run
         names = [name for name, _ in run.model.named_parameters()]

@@ -12,13 +12,15 @@ from pathlib import Path
 from typing import BinaryIO
 
 from hookloop_tensorboard._protos import Event, SessionLog, Summary
-from hookloop_tensorboard._records import framed, read
+from hookloop_tensorboard._tfrecord import framed, read
 
 FILE_SIZE = 32 << 20
-"""A resume reads the file that holds its step, so its cost does not grow with the run."""
+"""The size at which a new file begins, which bounds how much a resume has to read."""
 
 
 class EventLog:
+    """Owns the open event file, and the tags that the current step has been given so far."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._file: BinaryIO | None = None
@@ -41,8 +43,9 @@ class EventLog:
             file.write(framed(Event(wall_time=now, step=step, session_log=marker)))
             file.write(framed(Event(wall_time=now, step=step, summary=Summary(value=about))))
 
-        # The marker withdraws whole steps, so the checkpoint's own is written again. It is on the
-        # disk before the original goes, and what a kill in between leaves double, `write` drops.
+        # The marker withdraws whole steps, so the checkpoint's own step is written again. That copy
+        # reaches the disk before the original is cut. If a kill in between leaves both, `write`
+        # drops the duplicates in the next launch.
         self._file, self._step = self._create("steps"), step
         for event in at_step:
             self.write(step, (v for v in event.summary.value if v.tag in kept), event.wall_time)

@@ -36,7 +36,8 @@ def norms(
     groups: Sequence[Sequence[Tensor]], device: torch.device, *, sharded: bool
 ) -> list[float | None]:
     """The 2-norm of each group of tensors, or None for a group that is empty."""
-    # Sums of squares, and then of tensors: a rank cannot know what the others' groups have.
+    # The first row sums squares. The second counts tensors, because a group may be empty on this
+    # rank and not on another.
     sums = torch.zeros(2, len(groups), device=device, dtype=_widest(device))
     sums[1] = torch.tensor([len(group) for group in groups])
     for square, group in zip(sums[0], groups, strict=True):
@@ -94,7 +95,7 @@ def _widest(device: torch.device) -> torch.dtype:
 
 
 def _own_values(tensor: Any, sharded: bool) -> Tensor:
-    """The real values that this rank counts. Of what several ranks hold, only the first does."""
+    """The real values that this rank counts. Only the first rank counts a replicated tensor."""
     values = local_shard(tensor).detach()
     is_copy = sharded and dist.get_rank() > 0
     if is_sharded(tensor):

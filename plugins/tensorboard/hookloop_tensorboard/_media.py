@@ -20,7 +20,8 @@ def encode(name: str, kind: str, value: Any) -> Iterator[Summary.Value]:
     try:
         if kind not in _ENCODERS:
             raise ValueError(f"the kind must be one of {', '.join(_ENCODERS)}, not {kind!r}.")
-        # A tag has one kind for good, and a histogram may well be named as a metric is.
+        # The kind is part of the tag, because TensorBoard fixes a tag's kind for good, and a
+        # histogram may have the name of a metric.
         yield from _ENCODERS[kind](f"{name}/{kind}", value)
     except ValueError as error:
         raise ValueError(f"on_media '{name}': {error}") from None

@@ -10,6 +10,8 @@ from hookloop_tensorboard._protos import Summary
 
 @attrs.define
 class Sensitivity:
+    """Each module's sum of gradient norms over the first steps. Checkpoints store its fields."""
+
     steps: int = 0
     sums: dict[str, float] = attrs.field(factory=dict)
 

@@ -1,4 +1,4 @@
-"""Works out one launch's figures, row by row."""
+"""Works out one launch's `perf/` metrics, each time that metrics are logged."""
 
 import logging
 import resource
@@ -10,16 +10,18 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from hookloop import Run
-from hookloop_throughput._peaks import arithmetic, device_name, listed_peak, measured_peak
+from hookloop_throughput._peaks import device_name, listed_peak, matmul_dtype, measured_peak
 from hookloop_throughput._stopwatch import Stopwatch
 
 logger = logging.getLogger("hookloop.throughput")
 
 
-class Meter:
+class ThroughputMeter:
+    """Owns the step, counters and data wait of the last log line, and works out rates since."""
+
     def __init__(self, run: Run, peak_flops: float | Literal["measure"] | None) -> None:
         self._run = run
-        self._said: set[str] = set()
+        self._logged: set[str] = set()
         self._peak = self._find_peak(peak_flops)
         self._start_step = self._step = run.step
         self._counts = {f"count/{name}": total for name, total in run.counters.items()}
@@ -32,22 +34,23 @@ class Meter:
         if self._run.step == self._start_step + 1:
             self._first_step_ended = self._last_step_ended
 
-    def figures(self, row: Mapping[str, float]) -> dict[str, float]:
+    def metrics(self, row: Mapping[str, float]) -> dict[str, float]:
         seconds = self.stopwatch.lap()
         waited, self._waited = self._run.data_wait - self._waited, self._run.data_wait
         steps = self._run.step - self._step
         counts = {name: total for name, total in row.items() if name.startswith("count/")}
         work = {name: total - self._counts.get(name, 0) for name, total in counts.items()}
         self._step, self._counts = self._run.step, counts
-        figures = {}
-        if steps and seconds > 0:  # a launch may begin with the row of its predecessor's last step
-            figures = {"steps_per_sec": steps / seconds, **self._rates(work, seconds)}
-            figures["data_wait"] = waited / seconds
+        metrics = {}
+        # No step has passed if a launch begins by logging the last step of the launch before it.
+        if steps and seconds > 0:
+            metrics = {"steps_per_sec": steps / seconds, **self._rates(work, seconds)}
+            metrics["data_wait"] = waited / seconds
         if (eta := self._eta()) is not None:
-            figures["eta_seconds"] = eta
+            metrics["eta_seconds"] = eta
         if (memory := _peak_memory(self._run.device)) is not None:
-            figures["peak_memory_gib"] = memory / 2**30
-        return {f"perf/{name}": value for name, value in figures.items()}
+            metrics["peak_memory_gib"] = memory / 2**30
+        return {f"perf/{name}": value for name, value in metrics.items()}
 
     def _rates(self, work: Mapping[str, float], seconds: float) -> dict[str, float]:
         ranks, flops = self._run.world_size, self._flops(work)
@@ -65,23 +68,25 @@ class Meter:
 
     def _flops(self, work: Mapping[str, float]) -> float | None:
         if "count/flops" in work:
-            self._say("FLOPs come from the task's 'flops' counter")
+            self._log_once("FLOPs come from the task's 'flops' counter")
             return work["count/flops"]
         if "count/tokens" not in work:
-            self._say("no TFLOP/s or MFU: have the task call run.count with 'flops' or 'tokens'")
+            self._log_once(
+                "no TFLOP/s or MFU: have the task call run.count with 'flops' or 'tokens'"
+            )
             return None
         # A weight costs a token one multiply and one add in each of three products: the forward
         # pass, the gradient of the input, and its own gradient, which a frozen weight goes without.
         parameters = [p for p in self._run.model.parameters() if not is_lazy(p)]
         per_token = sum(p.numel() * (6 if p.requires_grad else 4) for p in parameters)
-        self._say(
+        self._log_once(
             f"FLOPs are estimated at {per_token:.3g} a token: 6 for each trained parameter and 4 "
             "for each frozen one. For exact figures, have the task call run.count('flops', n)"
         )
         return per_token * work["count/tokens"]
 
     def _eta(self) -> float | None:
-        """Unlike the rates, it includes validation and saves, as the rest of the run will."""
+        """The seconds left. Unlike the rates, this includes validation and saves."""
         run = self._run
         if run.stop_reason is not None or run.step == run.total_steps:
             return 0.0
@@ -94,7 +99,7 @@ class Meter:
     def _find_peak(self, option: float | Literal["measure"] | None) -> float | None:
         run = self._run
         name = device_name(run.device)
-        kind = arithmetic(run.model, run.config.train.precision, run.device)
+        kind = matmul_dtype(run.model, run.config.train.precision, run.device)
         if option is None:
             peak, source = listed_peak(name, kind), f"listed for {name} in {kind}"
         elif option == "measure":
@@ -102,17 +107,17 @@ class Meter:
         else:
             peak, source = option, "from peak_flops"
         if peak is None:
-            self._say(
+            self._log_once(
                 f"no MFU: the peak of {name} in {kind} is unknown. Set "
                 "plugins.throughput.peak_flops to one device's FLOP/s, or to 'measure'"
             )
         else:
-            self._say(f"MFU is against a peak of {peak / 1e12:.4g} TFLOP/s a device, {source}")
+            self._log_once(f"MFU is against a peak of {peak / 1e12:.4g} TFLOP/s a device, {source}")
         return peak
 
-    def _say(self, notice: str) -> None:
-        if self._run.rank == 0 and notice not in self._said:
-            self._said.add(notice)
+    def _log_once(self, notice: str) -> None:
+        if self._run.rank == 0 and notice not in self._logged:
+            self._logged.add(notice)
             logger.info("%s", notice)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from hookloop_throughput._stopwatch import settled_time
+from hookloop_throughput._stopwatch import synchronized_time
 
 
 class _Peaks(NamedTuple):
@@ -44,7 +44,7 @@ _DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16}
 _DTYPES |= {"fp16": torch.float16, "tf32": torch.float32}
 
 
-def arithmetic(model: nn.Module, precision: str, device: torch.device) -> str:
+def matmul_dtype(model: nn.Module, precision: str, device: torch.device) -> str:
     """The type that the model's matrix products run in: fp64, fp32, tf32, bf16 or fp16."""
     if precision != "fp32":
         return precision
@@ -92,7 +92,7 @@ def _time_product(size: int, dtype: torch.dtype, device: torch.device) -> float:
     left, right, product = matrices.unbind()
     times = []
     for _ in range(10):
-        started = settled_time(device)
+        started = synchronized_time(device)
         torch.mm(left, right, out=product)
-        times.append(settled_time(device) - started)
+        times.append(synchronized_time(device) - started)
     return min(times)

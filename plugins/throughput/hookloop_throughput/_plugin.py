@@ -7,12 +7,12 @@ from typing import ClassVar, Literal
 import attrs
 
 from hookloop import Run, hookimpl
-from hookloop_throughput._meter import Meter
+from hookloop_throughput._meter import ThroughputMeter
 
 _Wrapper = Generator[None, object, object]
 
 
-def _a_peak(_plugin: object, _field: object, value: object) -> None:
+def _check_peak(_plugin: object, _field: object, value: object) -> None:
     if value is None or value == "measure":
         return
     # Nothing that trains is slower than this, and no data sheet's count of TFLOP/s is higher.
@@ -29,19 +29,19 @@ class Throughput:
 
     observer: ClassVar[bool] = True
 
-    peak_flops: float | Literal["measure"] | None = attrs.field(default=None, validator=_a_peak)
+    peak_flops: float | Literal["measure"] | None = attrs.field(default=None, validator=_check_peak)
     """The dense FLOP/s of one device, such as `312e12`, that MFU is a share of. `measure` times a
     matrix product before the first step. Default: from a table of devices, else no MFU."""
 
-    _meter: Meter | None = attrs.field(default=None, init=False, repr=False)
+    _meter: ThroughputMeter | None = attrs.field(default=None, init=False, repr=False)
     """None outside training, and so all through `hookloop.evaluate`."""
 
-    # Marks come last and wrappers outermost, so other plugins' time falls on the right side of
-    # each edge wherever this one stands in the YAML.
+    # The hooks that mark the time run last, and the wrappers are outermost. Other plugins' time is
+    # then counted the same wherever this plugin stands in the YAML.
 
     @hookimpl(trylast=True)
     def on_train_start(self, run: Run) -> None:
-        self._meter = Meter(run, self.peak_flops)
+        self._meter = ThroughputMeter(run, self.peak_flops)
 
     @hookimpl(tryfirst=True)
     def on_epoch_start(self) -> None:
@@ -64,7 +64,7 @@ class Throughput:
 
     @hookimpl
     def derive_metrics(self, run: Run, metrics: Mapping[str, float]) -> dict[str, float] | None:
-        return self._meter.figures(metrics) if self._meter and run.split == "train" else None
+        return self._meter.metrics(metrics) if self._meter and run.split == "train" else None
 
     @hookimpl(trylast=True)
     def on_metrics(self) -> None:

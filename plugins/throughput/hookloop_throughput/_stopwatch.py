@@ -9,7 +9,7 @@ import torch
 T = TypeVar("T")
 
 
-def settled_time(device: torch.device) -> float:
+def synchronized_time(device: torch.device) -> float:
     """The time, once `device` has done all that it was given."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
@@ -17,14 +17,16 @@ def settled_time(device: torch.device) -> float:
 
 
 class Stopwatch:
+    """Owns the start of the current lap, and how much of the lap was not spent on training."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._lap_start = self._marked = settled_time(device)
+        self._lap_start = self._marked = synchronized_time(device)
         self._left_out = 0.0
         self._started = False
 
     def start(self) -> None:
-        """At the launch's first epoch or step. Core tries out the state until then."""
+        """Starts the first lap at the first epoch or step, so core's set-up is not counted."""
         if not self._started:
             self._started = True
             self.lap()
@@ -41,17 +43,18 @@ class Stopwatch:
         it fires any hook. If the hook raises, the mark stays, and the next span covers this one.
         """
         entered = perf_counter()
-        # What the device has still to do is training. What it has at the end is not.
-        self._marked += settled_time(self._device) - entered
+        # Work that is still queued on the device belongs to training, so the wait for it moves the
+        # mark.
+        self._marked += synchronized_time(self._device) - entered
         result = yield
-        now = settled_time(self._device)
+        now = synchronized_time(self._device)
         self._left_out += now - self._marked
         self._marked = now
         return result
 
     def lap(self) -> float:
         """The seconds of training since the last lap."""
-        now = settled_time(self._device)
+        now = synchronized_time(self._device)
         seconds = now - self._lap_start - self._left_out
         self._lap_start = self._marked = now
         self._left_out = 0.0

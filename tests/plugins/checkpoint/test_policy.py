@@ -11,7 +11,7 @@ import torch
 import hookloop
 import support
 from hookloop import ConfigError
-from hookloop_checkpoint import Best, Checkpoint, _clock, load
+from hookloop_checkpoint import Best, Checkpoint, _timer, load
 
 
 def scores(values, name="val/score"):
@@ -27,7 +27,7 @@ def scores(values, name="val/score"):
 def clock(monkeypatch):
     """`clock(hook=seconds)` is a plugin in whose hooks alone time passes."""
     now = [0.0]
-    monkeypatch.setattr(_clock, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(_timer, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
 
     def passing(seconds):
         def hook(run):

@@ -158,8 +158,8 @@ def test_nothing_is_published_without_every_rank_even_beside_a_crashs_leftovers(
         plugin.load_checkpoint(run)
         state = state_of(run, 1)
         dist.barrier()
-        monkeypatch.setattr(_writer.Writer, "_publish", lambda *_: os._exit(0))
-        monkeypatch.setattr(_writer.Board, "wait", lambda *_: None)
+        monkeypatch.setattr(_writer.CheckpointWriter, "_publish", lambda *_: os._exit(0))
+        monkeypatch.setattr(_writer.FileBarrier, "wait", lambda *_: None)
         plugin.save_checkpoint(run, state).result()
 
     def one_never_saves(run, plugin):

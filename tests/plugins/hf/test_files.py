@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from hookloop import ConfigError
-from hookloop_hf._lines import Lines
+from hookloop_hf._jsonl import JsonLinesFile
 from support import plugin
 
 GOOD = b'{"text": "fine"}\n'
@@ -17,7 +17,7 @@ ONE, TWO, THREE, FOUR = (json.dumps({"text": t}, ensure_ascii=False).encode() fo
 
 def index(content):
     Path("data.jsonl").write_bytes(content)
-    return Lines(Path("data.jsonl"), check=lambda record: None)
+    return JsonLinesFile(Path("data.jsonl"), check=lambda record: None)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import support
 from hookloop import ConfigError
 from hookloop_lm import LanguageModel
-from hookloop_lm._windows import Stretch, TrainingWindows
+from hookloop_lm._windows import TokenRange, TrainingWindows
 
 TEXT = "".join(f"{n} and {n} make {2 * n}.\n" for n in range(20))
 
@@ -62,7 +62,7 @@ def test_files_are_joined_in_order_and_their_end_is_held_out(train_lm):
 
 @given(st.integers(1, 16), st.integers(1, 100), st.integers(0, 1000))
 def test_an_epoch_is_one_pass_in_whole_windows(context, extra, epoch):
-    windows = TrainingWindows(Stretch(np.arange(200), 10, 10 + context + extra), context)
+    windows = TrainingWindows(TokenRange(np.arange(200), 10, 10 + context + extra), context)
     windows.set_epoch(epoch)
     inputs, targets = (torch.stack(part).flatten() for part in zip(*windows, strict=True))
     assert len(inputs) == len(windows) * context > extra - context

@@ -6,7 +6,7 @@ import pytest
 import support
 from hookloop import ConfigError
 from hookloop_lm._text import python_reference, read_text
-from hookloop_lm._vocabulary import Characters
+from hookloop_lm._vocabulary import CharacterVocabulary
 
 TEXT = "Où est le café?\n\n\tLà-bas, à 5 €.\n"
 
@@ -75,7 +75,8 @@ def test_a_sample_continues_the_prompt_as_text(train_lm, tokens, size):
 def test_characters_are_numbered_in_order_however_many_there_are(size):
     alphabet = "".join(chr(0x10000 + 2 * n) for n in range(size))
     repeats = 2**20 // size + 1
-    assert Characters(alphabet).encode(alphabet * repeats).tolist() == [*range(size)] * repeats
+    ids = CharacterVocabulary(alphabet).encode(alphabet * repeats)
+    assert ids.tolist() == [*range(size)] * repeats
 
 
 def test_the_default_text_is_long_and_repeats_no_paragraph():

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 import support
 from hookloop import ConfigError
 from hookloop_lm._token_files import TokenFiles
-from hookloop_lm._windows import Stretch, TrainingWindows
+from hookloop_lm._windows import TokenRange, TrainingWindows
 
 IDS = np.arange(3000) * 7 % 300
 
@@ -65,7 +65,7 @@ def test_a_corpus_far_larger_than_memory_trains(train_lm):
 
 def test_a_spawned_worker_gets_the_paths_and_not_the_tokens():
     IDS.astype("<u2").tofile("a.bin")
-    windows = TrainingWindows(Stretch(TokenFiles([Path("a.bin")], "uint16", 300), 0, 3000), 8)
+    windows = TrainingWindows(TokenRange(TokenFiles([Path("a.bin")], "uint16", 300), 0, 3000), 8)
     windows.set_epoch(1)
     expected = torch.stack([inputs for inputs, _ in windows])
     assert len(pickle.dumps(windows)) < 1000

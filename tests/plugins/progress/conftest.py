@@ -1,7 +1,7 @@
 import attrs
 import pytest
 
-from hookloop_progress import _pace, _report
+from hookloop_progress import _reporter, _speed
 
 
 @attrs.define
@@ -16,6 +16,6 @@ class Clock:
 def clock(monkeypatch):
     """The plugin's time, which only the test moves."""
     clock = Clock()
-    for module in (_pace, _report):
+    for module in (_speed, _reporter):
         monkeypatch.setattr(module, "monotonic", lambda: clock.now)
     return clock

@@ -42,7 +42,7 @@ def receiver(monkeypatch):
         server.receive = lambda count: [server.spans.get(timeout=PATIENCE) for _ in range(count)]
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(_otlp, "PATIENCE", PATIENCE)  # the machine may be busy
+        monkeypatch.setattr(_otlp, "SHUTDOWN_SECONDS", PATIENCE)  # the machine may be busy
         yield server
         server.shutdown()
 
@@ -124,7 +124,7 @@ def test_a_receiver_that_is_down_costs_one_bounded_wait(monkeypatch, caplog, wri
 def test_no_sender_starts_unless_configured(receiver, monkeypatch, option, variables):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.delattr(_otlp.Sender, "__init__")  # so that making one is a TypeError
+    monkeypatch.delattr(_otlp.OtlpSender, "__init__")  # so that making one is a TypeError
     assert train(None, Telemetry(otlp=option), steps=1).finished
 
 

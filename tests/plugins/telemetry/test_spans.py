@@ -13,8 +13,8 @@ import torch
 import hookloop
 from hookloop_checkpoint import Checkpoint
 from hookloop_telemetry import Telemetry, _steps
-from hookloop_telemetry._durations import Durations
-from hookloop_telemetry._spans import Spans
+from hookloop_telemetry._durations import DurationStats
+from hookloop_telemetry._spans import SpanRecorder
 from processes import in_a_process, on_ranks
 from support import Regression, plugin, rows, scored_by, train, weights
 
@@ -74,7 +74,7 @@ def test_statistics_cover_every_step_though_few_are_stored(clock, written):
 
 def test_a_million_durations_take_bounded_room_and_keep_their_percentiles():
     values = np.random.default_rng(0).lognormal(15, 1, 10**6).astype(np.int64)
-    durations = Durations()
+    durations = DurationStats()
     for value in values.tolist():
         durations.add(value)
     assert len(durations._rounded) + len(durations._waiting) < 5000
@@ -82,8 +82,8 @@ def test_a_million_durations_take_bounded_room_and_keep_their_percentiles():
     assert (found["mean_ns"], found["max_ns"]) == (pytest.approx(values.mean()), values.max())
     for percent in (50, 90, 99):
         assert found[f"p{percent}_ns"] == pytest.approx(np.percentile(values, percent), rel=0.005)
-    spans = Spans(keep=100)
-    assert 900 < sum(spans.admits("step") for _ in range(10**6)) < 1100
+    spans = SpanRecorder(keep=100)
+    assert 900 < sum(spans.should_store("step") for _ in range(10**6)) < 1100
 
 
 def test_steps_leave_nothing_behind_even_with_no_flush(clock):

@@ -11,7 +11,7 @@ from torch import nn
 import hookloop
 import support
 from hookloop_throughput import Throughput, _peaks
-from hookloop_throughput._peaks import arithmetic, listed_peak, measured_peak
+from hookloop_throughput._peaks import listed_peak, matmul_dtype, measured_peak
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 
@@ -75,7 +75,7 @@ def test_the_readme_has_the_figures_of_the_table_each_with_a_source():
     ],
 )
 def test_the_type_is_that_of_autocast_else_of_the_weights(weights, precision, kind):
-    assert arithmetic(nn.Linear(1, 1, dtype=weights), precision, CPU) == kind
+    assert matmul_dtype(nn.Linear(1, 1, dtype=weights), precision, CPU) == kind
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_tf32_counts_where_it_is_on_and_the_device_has_it(monkeypatch, setting, 
     with contextlib.ExitStack() as stack:
         stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision(setting)
-        assert arithmetic(nn.Linear(1, 1), "fp32", CUDA) == kind
+        assert matmul_dtype(nn.Linear(1, 1), "fp32", CUDA) == kind
 
 
 @pytest.mark.parametrize(("largest", "peak"), [(8192, 1e10), (256, 5e9), (0, None)])
@@ -102,7 +102,7 @@ def test_measuring_finds_the_rate_of_the_products_that_fit(monkeypatch, largest,
 
     monkeypatch.setattr(torch, "randn", lambda *shape, **_: torch.empty(shape, device="meta"))
     monkeypatch.setattr(torch, "mm", product)
-    monkeypatch.setattr(_peaks, "settled_time", lambda device: elapsed[0])
+    monkeypatch.setattr(_peaks, "synchronized_time", lambda device: elapsed[0])
     assert measured_peak(CPU, "fp32") == (peak and pytest.approx(1000 * peak))
 
 

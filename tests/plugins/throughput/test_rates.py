@@ -14,7 +14,7 @@ import hookloop
 import support
 from hookloop import _parts, hookimpl
 from hookloop_throughput import Throughput, _stopwatch
-from hookloop_throughput._meter import Meter
+from hookloop_throughput._meter import ThroughputMeter
 from processes import on_ranks
 
 
@@ -189,12 +189,12 @@ def test_other_plugins_time_counts_even_beside_a_save(clock, event, rates):
 def test_work_queued_on_a_device_falls_on_its_own_side_of_each_edge(clock, monkeypatch):
     queued = []
 
-    def settled_time(_device):
+    def synchronized_time(_device):
         clock.spend(sum(queued))
         queued.clear()
         return clock.now
 
-    monkeypatch.setattr(_stopwatch, "settled_time", settled_time)
+    monkeypatch.setattr(_stopwatch, "synchronized_time", synchronized_time)
     device = support.plugin(
         on_step_end=lambda run: queued.append(2) or run.request_checkpoint(),
         on_eval_end=lambda: queued.append(40),
@@ -234,10 +234,10 @@ def test_several_ranks_give_the_job_and_one_device(clock):
     real = support.train(steps=1)
     view = {name: getattr(real, name) for name in dir(real) if name[0] != "_"}
     run = types.SimpleNamespace(**view | {"world_size": 4})
-    meter = Meter(run, 5e12)
+    meter = ThroughputMeter(run, 5e12)
     clock.spend(2)
     run.step += 1
-    figures = meter.figures({"count/samples": 4 + 16, "count/tokens": 800, "count/flops": 8e12})
+    figures = meter.metrics({"count/samples": 4 + 16, "count/tokens": 800, "count/flops": 8e12})
     assert {
         "perf/samples_per_sec": 8,
         "perf/samples_per_sec_per_device": 2,
@@ -269,7 +269,7 @@ def test_the_run_says_once_that_flops_are_counted(clock, caplog):
 
 def test_only_rank_0_says_anything(caplog):
     caplog.set_level(logging.INFO)
-    Meter(attrs.evolve(support.train(steps=1), rank=1, world_size=2), None)
+    ThroughputMeter(attrs.evolve(support.train(steps=1), rank=1, world_size=2), None)
     assert notices(caplog) == []
 
 

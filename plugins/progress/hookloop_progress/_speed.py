@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from time import monotonic
 
 
-class Pace:
+class SpeedEstimator:
+    """Owns the launch's start time and its mean time per step."""
+
     def __init__(self, step: int, tokens: float) -> None:
         self._started = monotonic()
         self._start_step, self._start_tokens = step, tokens
@@ -22,7 +24,7 @@ class Pace:
         return monotonic() - self._started
 
     def rates(self, step: int, row: Mapping[str, float]) -> dict[str, float]:
-        """Stand-ins for the throughput plugin's figures in the row of `step`."""
+        """Rates to show for `step` where the throughput plugin does not supply them."""
         if not self.seconds_per_step:
             return {}
         rates = {"perf/steps_per_sec": 1 / self.seconds_per_step}

@@ -3,10 +3,13 @@
 import math
 import time
 
-_SPARE = 0.02  # of the limit, for what comes before and after the launch's own hooks
+# This share of the time limit is left for what runs before and after the launch's hooks.
+_MARGIN = 0.02
 
 
-class Clock:
+class SaveTimer:
+    """Owns a launch's timings: when it began and last saved, and its longest step and save."""
+
     def __init__(self, every_minutes: float | None, max_minutes: float | None) -> None:
         self._every = 60 * (every_minutes or math.inf)
         self._limit = 60 * (max_minutes or math.inf)
@@ -22,7 +25,8 @@ class Clock:
         """Marks a point at which the launch could pause: the end of a step or of an eval batch."""
         now = time.monotonic()
         self._ticks += 1
-        # The first step compiles and starts workers, so it stands only until there is a second.
+        # The first step compiles and starts workers, so its time counts only until the second step
+        # has been timed.
         earlier = self._longest_tick if self._ticks > 2 else 0.0
         self._longest_tick, self._ticked = max(earlier, now - self._ticked), now
 
@@ -38,11 +42,12 @@ class Clock:
         self._longest_save = max(self._longest_save or 0.0, time.monotonic() - self._saved)
 
     def save_is_due(self) -> bool:
-        # One save by half time, to learn how long the last one will take.
+        # A launch saves once by half of its time limit, to learn how long its last save will take.
         untried = self._longest_save is None and self._ticked - self._started >= self._limit / 2
         return untried or self._ticked - self._saved >= self._every
 
     def time_is_up(self) -> bool:
-        # Twice each: a step may be slower than any so far, and a save may wait for the one before.
+        # Both times count twice: the next step may be slower than any so far, and a save may have
+        # to wait for the one before it.
         needed = 2 * self._longest_tick + 2 * (self._longest_save or 0.0)
-        return self._ticked - self._started + needed >= self._limit * (1 - _SPARE)
+        return self._ticked - self._started + needed >= self._limit * (1 - _MARGIN)

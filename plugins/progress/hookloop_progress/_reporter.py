@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from hookloop_progress._pace import Pace
 from hookloop_progress._screen import Screen
+from hookloop_progress._speed import SpeedEstimator
 from hookloop_progress._text import SEPARATOR, amount, details, duration, headline, named
 
 if TYPE_CHECKING:
@@ -16,13 +16,15 @@ if TYPE_CHECKING:
 _SECONDS_PER_FRAME = 0.25
 
 
-class Report:
+class ProgressReporter:
+    """Owns the latest metrics on rank 0, and decides when to print a line or redraw the bar."""
+
     def __init__(self, run: "Run", line_seconds: float) -> None:
         self._run = run
         self._line_seconds = line_seconds
         self._screen = Screen()
         self._bar: Bar | None = None
-        self._pace: Pace | None = None
+        self._speed: SpeedEstimator | None = None
         """None until training starts, which under `hookloop.evaluate` it never does."""
         self._row: Mapping[str, float] = {}
         self._row_shown = True
@@ -32,9 +34,9 @@ class Report:
 
     def start_training(self, *, bar: bool) -> None:
         run = self._run
-        self._pace = Pace(run.step, run.counters.get("tokens", 0))
+        self._speed = SpeedEstimator(run.step, run.counters.get("tokens", 0))
         ranks = f", {run.world_size} ranks" if run.world_size > 1 else ""
-        self._say(f"training on {run.device}{ranks}")
+        self._print_line(f"training on {run.device}{ranks}")
         if bar and self._screen.is_terminal and os.environ.get("TERM") != "dumb":
             from hookloop_progress._bar import Bar
 
@@ -42,16 +44,16 @@ class Report:
             self._draw()
 
     def end_step(self) -> None:
-        assert self._pace is not None
-        self._pace.end_step(self._run.step)
+        assert self._speed is not None
+        self._speed.end_step(self._run.step)
         if self._bar is not None and monotonic() >= self._frame_due:
             self._draw()
 
     def add_row(self, row: Mapping[str, float]) -> None:
-        if self._pace is None or "epoch" not in row:  # late figures, such as the test split's
+        if self._speed is None or "epoch" not in row:  # late figures, such as the test split's
             return
         step = self._run.step
-        self._row, self._row_shown = {**self._pace.rates(step, row), **row}, False
+        self._row, self._row_shown = {**self._speed.rates(step, row), **row}, False
         if step == self._drawn_step:  # the next frame may be a long step away
             self._draw()
         if step == self._validated_step or (self._bar is None and monotonic() >= self._line_due):
@@ -59,7 +61,7 @@ class Report:
 
     def show_row(self) -> None:
         if not self._row_shown:
-            self._say(*headline(self._row), *self._eta(), *details(self._row))
+            self._print_line(*headline(self._row), *self._eta(), *details(self._row))
             self._row_shown, self._line_due = True, monotonic() + self._line_seconds
 
     def start_evaluation(self) -> None:
@@ -73,7 +75,7 @@ class Report:
 
     def end_evaluation(self, split: str, metrics: Mapping[str, float]) -> None:
         self._validated_step = self._run.step
-        self._say(*named(metrics) or [f"{split} has no figures"])
+        self._print_line(*named(metrics) or [f"{split} has no figures"])
 
     def show_text(self, name: str, text: str) -> None:
         # The margin keeps a model's text from passing for a line of the log.
@@ -82,16 +84,16 @@ class Report:
 
     def close(self, outcome: str) -> None:
         self._screen.close()
-        if self._pace is None:
+        if self._speed is None:
             return
-        fields = [outcome, f"{duration(self._pace.elapsed())} elapsed"]
+        fields = [outcome, f"{duration(self._speed.elapsed())} elapsed"]
         if self._run.finished:  # else the latest figures are those of an earlier step
             if "count/tokens" in self._row:
                 fields.append(f"{amount(self._row['count/tokens'])} tokens")
             fields += named({n: v for n, v in self._run.metrics.items() if n.endswith("/loss")})
-        self._say(*fields)
+        self._print_line(*fields)
 
-    def _say(self, *fields: str) -> None:
+    def _print_line(self, *fields: str) -> None:
         self._screen.print(SEPARATOR.join((self._position(), *fields)))
 
     def _position(self) -> str:
@@ -99,11 +101,11 @@ class Report:
         return f"step {run.step}/{run.total_steps}" if run.total_steps else f"step {run.step}"
 
     def _eta(self) -> list[str]:
-        run, pace = self._run, self._pace
+        run, speed = self._run, self._speed
         steps_left = (run.total_steps or 0) - run.step
-        if pace is None or not pace.seconds_per_step or steps_left <= 0 or run.stop_reason:
+        if speed is None or not speed.seconds_per_step or steps_left <= 0 or run.stop_reason:
             return []
-        return [f"ETA {duration(steps_left * pace.seconds_per_step)}"]
+        return [f"ETA {duration(steps_left * speed.seconds_per_step)}"]
 
     def _draw(self) -> None:
         if self._bar is None:

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from hookloop import ConfigError, Sandbox
 from hookloop_debug._nested import copied, with_rows
-from hookloop_debug._tracer import Tracer, is_nonfinite
+from hookloop_debug._tracer import NonFiniteTracer, is_nonfinite
 
 
 class Batch(NamedTuple):
+    """A recorded batch, with the seed of its forward pass and its indices in the dataset."""
+
     data: Any
     seed: int
     indices: Sequence[int] | None
@@ -21,6 +23,8 @@ class Batch(NamedTuple):
 
 @attrs.frozen
 class Failure:
+    """How a batch failed: with an exception, or with values that are not finite."""
+
     phase: Literal["forward", "backward"]
     error: Exception | None = None
     tensors: Mapping[str, Tensor] = attrs.field(factory=dict)
@@ -30,7 +34,7 @@ class Failure:
         return other.phase == self.phase and type(other.error) is type(self.error)
 
 
-class Rerun:
+class StepRunner:
     """Owns the state that one rank's part of a step began with, and runs its batches from it."""
 
     def __init__(self, box: Sandbox, step: Mapping[str, Any]) -> None:
@@ -61,7 +65,7 @@ class Rerun:
             if load := getattr(self._run.plugins.get(name), "load_state_dict", None):
                 load(state)
 
-    def attempt(self, batch: Batch, tracer: Tracer | None = None) -> Failure | None:
+    def attempt(self, batch: Batch, tracer: NonFiniteTracer | None = None) -> Failure | None:
         run, data = self._run, copied(batch.data)
         run.model.zero_grad()
         phase: Literal["forward", "backward"] = "forward"
@@ -82,12 +86,12 @@ class Rerun:
         except Exception as error:
             return Failure(phase, error)
         gradients = {name: p.grad for name, p in run.model.named_parameters() if p.grad is not None}
-        spoilt = {name: g for name, g in gradients.items() if is_nonfinite(g)}
-        if not spoilt and _norm_overflows(list(gradients.values())):
+        nonfinite = {name: g for name, g in gradients.items() if is_nonfinite(g)}
+        if not nonfinite and _norm_overflows(list(gradients.values())):
             return Failure(phase)
-        return Failure(phase, tensors=spoilt) if spoilt else None
+        return Failure(phase, tensors=nonfinite) if nonfinite else None
 
-    def culprits(self, batch: Batch, size: int, start: Any, failure: Failure) -> Iterator[int]:
+    def failing_rows(self, batch: Batch, size: int, start: Any, failure: Failure) -> Iterator[int]:
         """The rows that fail in the same way without the others. May raise `NoRowsError`."""
 
         def fails(rows: list[int]) -> bool:

@@ -16,29 +16,34 @@ from hookloop.kit import atomic_replace, is_sharded, local_shard, printable
 from hookloop_debug import _storage
 from hookloop_debug._incidents import HOME, folders
 from hookloop_debug._nested import fields
-from hookloop_debug._tape import Tape
-from hookloop_debug._text import as_json, headline, logger, some
+from hookloop_debug._step_recorder import StepRecorder
+from hookloop_debug._text import as_json, error_summary, join_first, logger
 from hookloop_debug._tracer import package_of
 
 if TYPE_CHECKING:
     from hookloop_debug._plugin import Debug
 
 
-class Archive:
-    def __init__(self, run: Run, tape: Tape, options: Debug) -> None:
-        self._run, self._tape, self._options = run, tape, options
-        # Every rank looks before the first step, and so they agree on each folder's name.
+class IncidentWriter:
+    """Writes this rank's part of each incident, and owns their numbering in this launch."""
+
+    def __init__(self, run: Run, recorder: StepRecorder, options: Debug) -> None:
+        self._run, self._recorder, self._options = run, recorder, options
+        # Every rank counts the earlier incidents before the first step, so that all ranks give a
+        # new one the same folder.
         self._earlier = max((number for number, _ in folders(run.dir).values()), default=0)
         self._written, self._kept_step = 0, -1
         self._nonfinite = -1, ""
 
     def note_nonfinite(self, summary: str) -> None:
-        """Every rank calls this in the same step."""
+        """Keeps a step whose loss or gradient is not finite. Every rank calls it in that step."""
         self._nonfinite = self._run.step, summary
         # A run that skips a thousand such steps must not write its weights a thousand times.
         if self._written < self._options.keep_incidents:
             self._keep({"summary": summary})
-            if self._run.world_size > 1:  # the first rank to raise would have the others killed
+            # The ranks wait for each other, because the first to raise would have the others killed
+            # while they are writing.
+            if self._run.world_size > 1:
                 dist.all_gather_object([None] * self._run.world_size, None)
 
     def note_error(self, error: Exception, phase: str) -> None:
@@ -47,10 +52,11 @@ class Archive:
             return
         if step == self._run.step and isinstance(error, FloatingPointError):
             self._keep({"summary": summary})
-        # A rank that is ended by another's failure adds its part, if that rank has kept the step.
-        elif not _is_cores_own(error) or self._next_folder().exists():
+        # When another rank's failure ends this one, core raises the error. This rank then adds its
+        # part, if the other rank has begun an incident.
+        elif not _is_raised_by_core(error) or self._next_folder().exists():
             trace = "".join(traceback.format_exception(error))
-            self._keep({"summary": headline(error), "phase": phase, "traceback": trace})
+            self._keep({"summary": error_summary(error), "phase": phase, "traceback": trace})
 
     def _next_folder(self) -> Path:
         name = f"{self._earlier + self._written + 1}-step-{self._run.step + 1}"
@@ -62,14 +68,16 @@ class Archive:
         try:
             self._write(folder, cause)
         except Exception as error:  # a full disk or a broken device must not hide the real cause
-            logger.warning("step %d cannot be kept: %s", run.step + 1, printable(headline(error)))
+            logger.warning(
+                "step %d cannot be kept: %s", run.step + 1, printable(error_summary(error))
+            )
         else:
             if run.rank == 0 or "phase" in cause:
                 command = f"hookloop replay {shlex.quote(str(folder))}"
                 logger.warning("step %d is kept. To find the cause: %s", run.step + 1, command)
 
     def _write(self, folder: Path, cause: dict[str, str]) -> None:
-        run, tape, declared = self._run, self._tape, self._run.config.to_dict()
+        run, recorder, declared = self._run, self._recorder, self._run.config.to_dict()
         folder.mkdir(parents=True, exist_ok=True)
         steering = {
             name: plugin
@@ -79,17 +87,21 @@ class Archive:
             and not declared["plugins"].get(name, {}).get("optional")
         }
         states = {n: p.state_dict() for n, p in steering.items() if hasattr(p, "state_dict")}
-        afresh = [n for n, state in states.items() if any(is_sharded(x) for _, x in fields(state))]
+        not_kept = [
+            n for n, state in states.items() if any(is_sharded(x) for _, x in fields(state))
+        ]
         step = {
-            "batches": tape.batches,
-            "buffers": tape.buffers,
+            "batches": recorder.batches,
+            "buffers": recorder.buffers,
             "training": {name: module.training for name, module in run.model.named_modules()},
             "trainable": {name: p.requires_grad for name, p in run.model.named_parameters()},
-            "states": {name: state for name, state in states.items() if name not in afresh},
+            "states": {name: state for name, state in states.items() if name not in not_kept},
         }
         lost = _storage.save(folder / f"rank-{run.rank}.safetensors", step, run.device)
 
-        weights = {name: tape.buffers.get(name, x) for name, x in run.model.state_dict().items()}
+        weights = {
+            name: recorder.buffers.get(name, x) for name, x in run.model.state_dict().items()
+        }
         sharded = [name for name, value in weights.items() if is_sharded(value)]
         if first := _claim(folder / "config.yaml"):
             shutil.copyfile(run.dir / "config.yaml", folder / "config.yaml")
@@ -98,9 +110,11 @@ class Archive:
             name = f"weights-{run.rank}" if sharded else "weights"
             lost += _storage.save(folder / f"{name}.safetensors", weights, run.device)
 
-        notes = [f"these could not be stored, and are None: {some(lost)}"] if lost else []
-        if afresh:
-            notes.append(f"sharded state is not kept, so these start afresh: {some(afresh)}")
+        notes = [f"these could not be stored, and are None: {join_first(lost)}"] if lost else []
+        if not_kept:
+            notes.append(
+                f"sharded state is not kept, so these start afresh: {join_first(not_kept)}"
+            )
         facts = {
             **cause,
             "step": run.step + 1,
@@ -113,7 +127,7 @@ class Archive:
             "steering": list(steering),
             "sharded": sharded,
             "ids": self._options.fields.ids,
-            "notes": notes + tape.doubts(),
+            "notes": notes + recorder.caveats(),
         }
         path = folder / f"rank-{run.rank}.json"
         with atomic_replace(path, fsync=False, sole_writer=True) as draft:
@@ -123,14 +137,17 @@ class Archive:
                 shutil.rmtree(old, ignore_errors=True)
 
 
-def _is_cores_own(error: Exception) -> bool:
-    """Such as a loss of the wrong shape, or a lost rank. A replay could add nothing to these."""
+def _is_raised_by_core(error: Exception) -> bool:
+    """Whether core raised `error`, as for a loss of the wrong shape. A replay adds nothing then."""
     frames = list(traceback.walk_tb(error.__traceback__))
     return not frames or package_of(frames[-1][0]) == "hookloop"
 
 
 def _claim(path: Path) -> bool:
-    """True on one rank only: the first, as a rank that waits for a failed one may never come."""
+    """Creates `path`, and returns True on the one rank that gets there first.
+
+    The job cannot fall to rank 0, which may be stuck waiting for the rank that failed.
+    """
     with suppress(FileExistsError):
         path.touch(exist_ok=False)
         return True

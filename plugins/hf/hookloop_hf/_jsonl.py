@@ -23,7 +23,9 @@ _OTHER_FORMATS = {
 }
 
 
-class Lines:
+class JsonLinesFile:
+    """Owns the index of one file: each sample's offset, line number and checksum."""
+
     def __init__(self, path: Path, check: Callable[[Record], object]) -> None:
         """Reads the file once, so that a bad line fails now and not hours into the run."""
         self.path = path
@@ -56,7 +58,8 @@ class Lines:
         return zlib.crc32(self._sums)
 
     def read(self, index: int, encode: Callable[[Record], T]) -> T:
-        with self.path.open("rb") as file:  # anew, or forked workers would share one position
+        # The file is opened for each read, or forked workers would share one file position.
+        with self.path.open("rb") as file:
             file.seek(self._offsets[index])
             line = _bare(file.readline())
         try:

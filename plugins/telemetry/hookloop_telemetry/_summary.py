@@ -19,6 +19,8 @@ RATES = {f"perf/{unit}_per_sec": unit for unit in ("tokens", "samples", "steps")
 
 @attrs.frozen
 class Table:
+    """A table's cells as text, for the terminal and for the page."""
+
     header: tuple[str, ...]
     rows: list[tuple[str, ...]]
     labels: int = 1
@@ -32,7 +34,9 @@ def duration(ns: float) -> str:
     return f"{ns / 1e3:.1f} µs" if ns else "0"
 
 
-class Findings:
+class RunSummary:
+    """Owns what was read from one run folder, and turns it into sentences, tables and curves."""
+
     def __init__(self, run_dir: Path) -> None:
         self.dir = run_dir
         self.config = _config_as_text(run_dir)
@@ -107,7 +111,11 @@ class Findings:
                     duration(launch["end_ns"] - launch["start_ns"]),
                 )
             )
-        return Table(("Launch", "Start (UTC)", "Outcome", "Steps", "Ranks", "Time"), rows, labels=3)
+        return Table(
+            ("LaunchTracker", "Start (UTC)", "Outcome", "StepTimer", "Ranks", "Time"),
+            rows,
+            labels=3,
+        )
 
     def spans_table(self) -> Table:
         """Of the last launch that took a step, on rank 0."""

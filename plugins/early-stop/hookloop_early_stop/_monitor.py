@@ -1,4 +1,4 @@
-"""Follows one validation figure, and counts the validations since it last improved."""
+"""Follows one validation metric, and counts the validations since it last improved."""
 
 import abc
 import math
@@ -12,16 +12,18 @@ from hookloop import ConfigError, Run, hookimpl
 from hookloop.kit import suggest
 
 
-def _of_validation(_plugin: object, _field: object, metric: str) -> None:
+def _check_metric(_plugin: object, _field: object, metric: str) -> None:
     if not metric.startswith("val/"):
         raise ValueError(f"'{metric}' is no validation figure. Give a full name, such as val/loss.")
 
 
 @attrs.define
-class Record:
+class MonitorState:
+    """The best score so far and the counts of validations since. Checkpoints store its fields."""
+
     best: float | None = None
     step: int = 0
-    """That of the best."""
+    """The step at which `best` was scored."""
     waited: int = 0
     """Validations without improvement."""
     resting: int = 0
@@ -29,29 +31,31 @@ class Record:
 
 
 @attrs.define(kw_only=True, eq=False)
-class Watch(abc.ABC):
-    metric: str = attrs.field(default="val/loss", validator=_of_validation)
+class MetricMonitor(abc.ABC):
+    """Owns the monitored metric's options and state. A subclass decides what a plateau leads to."""
+
+    metric: str = attrs.field(default="val/loss", validator=_check_metric)
     """A validation figure, by its full name. A NaN or an infinity is never an improvement."""
     mode: Literal["min", "max"] | None = None
     """Whether less or more is better. A name that ends in `loss` needs none: less is."""
     min_delta: float = attrs.field(default=0.0, validator=[ge(0), lt(math.inf)])
     """An improvement beats the last one by more than this."""
 
-    _record: Record = attrs.field(init=False, repr=False, factory=Record)
+    _record: MonitorState = attrs.field(init=False, repr=False, factory=MonitorState)
     _validated: bool = attrs.field(init=False, repr=False, default=False)
-    """Whether the next row has a validation. A plugin may log a `val/` name into any row."""
+    """Whether the next metrics follow a validation. A plugin may log a `val/` name at any step."""
 
     def __attrs_post_init__(self) -> None:
         if self.mode not in ("min", "max") and (self.mode or not self.metric.endswith("loss")):
             raise ValueError(f"is more of {self.metric} better, or less? Set mode to max or min.")
 
     @abc.abstractmethod
-    def _act(self, run: Run, record: Record) -> None:
+    def _respond(self, run: Run, record: MonitorState) -> None:
         """Called once `record` includes a validation."""
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
-        self._record, self._validated = Record(), False
+        self._record, self._validated = MonitorState(), False
         if run.config.eval.every is None:
             raise ConfigError(
                 f"{self.metric} is to be watched, but only the last step is validated. "
@@ -87,21 +91,21 @@ class Watch(abc.ABC):
             raise ConfigError(f"metric: validation gave no '{self.metric}'. {fix}")
         every = run.config.eval.every
         if isinstance(every, int) and run.step % every == 0:
-            self._judge(run)
+            self._count_validation(run)
 
     @hookimpl
     def on_epoch_end(self, run: Run) -> None:
         if run.config.eval.every == "epoch":
-            self._judge(run)
+            self._count_validation(run)
 
-    def _judge(self, run: Run) -> None:
+    def _count_validation(self, run: Run) -> None:
         record, score = self._record, run.metrics.get(self.metric, math.nan)
         if self._improves(score):
             record.best, record.step, record.waited = score, run.step, 0
         elif not record.resting:
             record.waited += 1
         record.resting = max(0, record.resting - 1)
-        self._act(run, record)
+        self._respond(run, record)
 
     def _improves(self, score: float) -> bool:
         best = self._record.best
@@ -111,7 +115,7 @@ class Watch(abc.ABC):
             return score > best + self.min_delta
         return score < best - self.min_delta
 
-    def _finding(self) -> str:
+    def _describe_plateau(self) -> str:
         record = self._record
         if record.best is None:
             return f"{self.metric} has never been finite"
@@ -122,6 +126,6 @@ class Watch(abc.ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         record = dict(state)
-        # After --accept-changes, the best of another figure would be no yardstick.
+        # If --accept-changes has changed the metric or the mode, the stored best no longer applies.
         if record.pop("watched") == [self.metric, self.mode or "min"]:
-            self._record = Record(**record)
+            self._record = MonitorState(**record)

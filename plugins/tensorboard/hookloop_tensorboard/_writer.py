@@ -1,4 +1,4 @@
-"""What one launch writes. It is there on every rank, and writes on rank 0."""
+"""What one launch writes. Every rank has a writer, but only rank 0 touches the files."""
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,36 +12,38 @@ from hookloop_tensorboard._log import EventLog
 from hookloop_tensorboard._protos import Summary
 
 
-class Board:
-    def __init__(self, run: Run, *, lock_step: bool) -> None:
-        """`lock_step` says that the plugin runs collectives in this launch."""
+class RankZeroWriter:
+    """Owns the event log, which only rank 0 writes, and any error that it has yet to raise."""
+
+    def __init__(self, run: Run, *, uses_collectives: bool) -> None:
+        """`uses_collectives` says that the plugin runs collectives in this launch."""
         self._run = run
         self._log = EventLog(run.dir / "tensorboard")
-        self._lock_step = lock_step
+        self._uses_collectives = uses_collectives
         self._failure: Exception | None = None
 
     def begin(self, kept: Collection[str]) -> None:
         run = self._run
         if run.rank == 0:
-            with self._failing_together():
+            with self._deferring_errors():
                 config = summaries.text("config", (run.dir / "config.yaml").read_text("utf-8"))
                 about = config, summaries.hyperparameters(run.config.to_dict())
                 self._log.begin(run.step, kept, about)
-        self.agree()
+        self.raise_if_rank_0_failed()
 
     def write(self, values: Iterable[Summary.Value], step: int | None = None) -> None:
         """Only rank 0 iterates over `values`, so a generator costs the others nothing."""
         if self._run.rank == 0 and self._failure is None:
-            with self._failing_together():
+            with self._deferring_errors():
                 self._log.write(self._run.step if step is None else step, values)
 
     def tags(self) -> list[str]:
-        """Those that the current step has so far."""
+        """The tags that have been written for the current step."""
         return self._log.tags_at(self._run.step)
 
-    def agree(self) -> None:
-        """Comes before any other collective, and raises on every rank if rank 0 has failed."""
-        if self._lock_step:
+    def raise_if_rank_0_failed(self) -> None:
+        """Raises on every rank if rank 0 has failed to write. Call it before each collective."""
+        if self._uses_collectives:
             failed = torch.tensor([int(self._failure is not None)], device=self._run.device)
             dist.broadcast(failed, 0)
             if failed.item():
@@ -54,12 +56,12 @@ class Board:
             raise self._failure
 
     @contextmanager
-    def _failing_together(self) -> Iterator[None]:
+    def _deferring_errors(self) -> Iterator[None]:
         # An optional plugin is switched off only on the rank where it raises, and the others
         # would then wait for that rank in the next collective.
         try:
             yield
         except Exception as error:
-            if not self._lock_step:
+            if not self._uses_collectives:
                 raise
             self._failure = error

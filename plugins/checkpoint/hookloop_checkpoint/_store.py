@@ -1,4 +1,4 @@
-"""A run's `checkpoints/` folder. A checkpoint comes and goes by rename, so none is ever partial."""
+"""A run's `checkpoints/` folder. A checkpoint is added or removed by rename, never in part."""
 
 import itertools
 import logging
@@ -25,14 +25,14 @@ logger = logging.getLogger("hookloop.checkpoint")
 _SCRATCH = ".scratch-"
 
 
-def ranked(metrics: Mapping[int, Mapping[str, float]], metric: str, mode: str) -> list[int]:
+def steps_by_score(metrics: Mapping[int, Mapping[str, float]], metric: str, mode: str) -> list[int]:
     """The steps that have a score, best first. Of two equals, the earlier wins."""
     sign = 1 if mode == "min" else -1
     scores = [(sign * row[metric], step) for step, row in metrics.items() if metric in row]
     return [step for _, step in sorted(scores)]
 
 
-def first_whole(
+def first_intact(
     folders: Sequence[Path], check: Callable[[Path], object], *, quiet: bool = False
 ) -> Path:
     problems = []
@@ -48,7 +48,9 @@ def first_whole(
     raise CheckpointError("\n  ".join(["no checkpoint to choose from is whole:", *problems]))
 
 
-class Shelf:
+class CheckpointStore:
+    """Owns the `checkpoints/` folder: it lists, publishes, prunes and sets aside checkpoints."""
+
     def __init__(self, run_dir: Path) -> None:
         self.path = run_dir / "checkpoints"
         self.aside = self.path / "set-aside"
@@ -56,7 +58,8 @@ class Shelf:
     def folders(self) -> dict[int, Path]:
         """Every checkpoint by its step, newest first, whole or not."""
         found: dict[int, Path] = {}
-        for entry in self._entries():  # sorted, so `.old` counts only while it has no successor
+        # The entries are sorted, so `step-N.old` counts only if there is no `step-N`.
+        for entry in self._entries():
             if match := FOLDER_NAME.fullmatch(entry.name):
                 found.setdefault(int(match[1]), entry)
         return dict(sorted(found.items(), reverse=True))
@@ -65,12 +68,13 @@ class Shelf:
         try:
             return sorted(self.path.iterdir())
         except (FileNotFoundError, NotADirectoryError):
-            if self.path.is_symlink():  # to a disk that is away, which is no reason to start over
+            # A link to a disk that is not mounted must not make the run start over.
+            if self.path.is_symlink():
                 raise
             return []
 
     def manifests(self) -> dict[int, Manifest]:
-        """Those that can be read, newest first."""
+        """The manifests that can be read, by step, newest first."""
         found = {}
         for step, folder in self.folders().items():
             with suppress(CheckpointError):
@@ -78,14 +82,15 @@ class Shelf:
         return found
 
     def by_score(self) -> list[int]:
-        """The steps that have a score, best first, by the rule of the newest checkpoint.
+        """The steps that have a score, best first, by the newest checkpoint's `best` option.
 
-        A rule that has scored nothing yet may be misspelt, so the one before still holds.
+        If no checkpoint has that metric, its name may be misspelt, so the option of the checkpoint
+        before it is used.
         """
         manifests = self.manifests()
         metrics = {step: manifest.metrics for step, manifest in manifests.items()}
         rules = itertools.takewhile(bool, (manifest.best for manifest in manifests.values()))
-        return next(filter(None, (ranked(metrics, **rule) for rule in rules if rule)), [])
+        return next(filter(None, (steps_by_score(metrics, **rule) for rule in rules if rule)), [])
 
     def candidates(self, which: int | str) -> list[Path]:
         """The checkpoints that answer to "last", "best" or a step, in order of preference."""
@@ -106,7 +111,7 @@ class Shelf:
         steps_there = ", ".join(map(str, reversed(folders)))
         raise ConfigError(f"{self.path} has no step {which!r}. Choose from: {steps_there}.")
 
-    # All that follows is for the one process that holds the run folder.
+    # Only the process that holds the run folder's lock may call the methods below.
 
     def scratch(self, name: str) -> Path:
         """A place for work under way, which the next launch clears."""
@@ -118,10 +123,10 @@ class Shelf:
             if entry.name.startswith(_SCRATCH):
                 shutil.rmtree(entry, ignore_errors=True)
             elif entry.suffix == ".old" and FOLDER_NAME.fullmatch(entry.name):
-                self._settle(entry)
+                self._finish_replacing(entry)
 
     def run_id(self) -> str:
-        """Tells this run's checkpoints from any that were copied here."""
+        """A random id in each manifest, which tells this run's checkpoints from copied ones."""
         path = self.path / ".run-id"
         if not path.exists() or not path.stat().st_size:
             write_file(path, [secrets.token_hex(8).encode()])
@@ -134,15 +139,17 @@ class Shelf:
         target = self.folder_of(step)
         old = target.with_suffix(".old")
         sync(written)
-        if target.exists():  # no portable rename replaces a folder, so readers know both names
+        # No portable rename replaces a folder. The old one steps aside as `.old`, which readers
+        # accept too.
+        if target.exists():
             target.rename(old)
         written.rename(target)
         sync(self.path)
         sync(self.path.parent)
         if old.exists():
-            self._settle(old)
+            self._finish_replacing(old)
 
-    def _settle(self, old: Path) -> None:
+    def _finish_replacing(self, old: Path) -> None:
         if not old.with_suffix("").exists():
             old.rename(old.with_suffix(""))
         elif self._is_ours(old):
