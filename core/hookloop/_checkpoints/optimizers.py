@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from hookloop._checkpoints.encoding import decode, encode, same
+from hookloop._checkpoints.optimizer_tensors import load_optimizer_state
 from hookloop._optim.optimizers import SPEED_OPTIONS
 from hookloop._optim.rates import step_quietly
 from hookloop._optim.schedules import FactorScheduler
@@ -68,7 +69,7 @@ class OptimizerState:
         if saved is not None:
             if as_before:
                 self._add_later_groups(saved["settings"]["groups"])
-            self._restore_state(saved)
+            load_optimizer_state(self._optimizer, self._names(), saved)
             self._restore_groups(saved, rates=as_before or self._scheduler is None)
         if isinstance(self._scheduler, FactorScheduler):
             self._scheduler.seek(step)
@@ -96,26 +97,3 @@ class OptimizerState:
             for key, value in values.items():
                 if key != "params" and (rates or key != "lr") and same(old.get(key), new.get(key)):
                     group[key] = decode(value)
-
-    def _restore_state(self, saved: Mapping[str, Any]) -> None:
-        optimizer = self._optimizer
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        index = {name: i for i, name in enumerate(n for group in self._names() for n in group)}
-        gone = {n for group in saved["settings"]["groups"] for n in group["params"]} - set(index)
-        ours = ("class", "settings", "built", "state")
-        whole = decode({key: value for key, value in saved.items() if key not in ours})
-        state: dict[int | str, Any] = {}
-        for name, values in saved["state"].items():
-            if name in index:
-                state[index[name]] = decode(values, like=parameters[index[name]])
-            elif name not in gone:  # an entry of the optimizer's own, for no one parameter
-                state[name] = decode(values)
-        groups = optimizer.state_dict()["param_groups"]
-        optimizer.load_state_dict(whole | {"state": state, "param_groups": groups})
-        # torch has cast each tensor to its parameter's type, rounding any that was kept finer.
-        for key, values in state.items():
-            if isinstance(key, int):
-                loaded = optimizer.state[parameters[key]]
-                for name, value in values.items():
-                    if isinstance(value, Tensor) and value.dtype != loaded[name].dtype:
-                        loaded[name] = value.to(loaded[name].device)
