@@ -57,6 +57,10 @@ class Indexed:
         self._fetcher = _Fetcher(dataset, collate)
         self._batching = batching
 
+    @property
+    def data(self) -> Any:
+        return self._dataset
+
     def steps_left(self, cursor: Cursor) -> int:
         whole, rest = divmod(self._samples_left(cursor), self._batching.step_size)
         return max(0, whole + (rest > 0 and not self._batching.drop_last))

@@ -29,6 +29,10 @@ class Loader:
         self._streams = isinstance(getattr(loader, "dataset", None), IterableDataset)
         self.readers: int = getattr(loader, "num_workers", 0) if self._streams else 0
 
+    @property
+    def data(self) -> Any:
+        return self._loader
+
     def steps_left(self, cursor: Cursor) -> int | None:
         if self._streams:
             return None  # the length is then an estimate

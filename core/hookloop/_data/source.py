@@ -59,6 +59,10 @@ class Source(Protocol):
     readers: int
     """The workers that each run through a stream of their own, and take turns."""
 
+    @property
+    def data(self) -> Any:
+        """The user's dataset, stream or loader."""
+
     def passes(self, cursor: Cursor) -> tuple[int, int]:
         """The most batches that the step at `cursor` can have: on this rank, and on any."""
 

@@ -72,6 +72,10 @@ class Stream:
         self.batching = batching
         self.readers = batching.workers
 
+    @property
+    def data(self) -> Any:
+        return self.dataset
+
     def steps_left(self, cursor: Cursor) -> None:
         return None
 
