@@ -12,7 +12,8 @@ from torch.utils.data import IterableDataset
 
 import hookloop
 import support
-from hookloop import _parts, hookimpl
+from hookloop import hookimpl
+from hookloop._loop import batches
 from hookloop_throughput import Throughput, _stopwatch
 from hookloop_throughput._meter import ThroughputMeter
 from processes import on_ranks
@@ -29,7 +30,7 @@ class Clock:
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
     clock = Clock()
-    for module in (_stopwatch, _parts):
+    for module in (_stopwatch, batches):
         monkeypatch.setattr(module, "perf_counter", lambda: clock.now)
     return clock
 
@@ -230,10 +231,14 @@ def test_a_resume_counts_only_its_own_work(clock):
     assert rates == {2: 20, 4: 20, 5: None, 6: 20, 8: 20}
 
 
-def test_several_ranks_give_the_job_and_one_device(clock):
+def run_with(**changes):
     real = support.train(steps=1)
     view = {name: getattr(real, name) for name in dir(real) if name[0] != "_"}
-    run = types.SimpleNamespace(**view | {"world_size": 4})
+    return types.SimpleNamespace(**view | changes)
+
+
+def test_several_ranks_give_the_job_and_one_device(clock):
+    run = run_with(world_size=4)
     meter = ThroughputMeter(run, 5e12)
     clock.spend(2)
     run.step += 1
@@ -269,7 +274,7 @@ def test_the_run_says_once_that_flops_are_counted(clock, caplog):
 
 def test_only_rank_0_says_anything(caplog):
     caplog.set_level(logging.INFO)
-    ThroughputMeter(attrs.evolve(support.train(steps=1), rank=1, world_size=2), None)
+    ThroughputMeter(run_with(rank=1, world_size=2), None)
     assert notices(caplog) == []
 
 
