@@ -5,7 +5,7 @@ import random
 import attrs
 
 from zoo.models import BLOCKS, UPDATE_BUFFERS
-from zoo.optimizers import OPTIMIZERS, PARTIAL, SCHEDULERS, SCHEDULERS_IN_CODE
+from zoo.optimizers import OPTIMIZERS, PARTIAL, REFUSE_SHARDS, SCHEDULERS, SCHEDULERS_IN_CODE
 
 OBSERVERS = {
     "debug": {"gradients_every": 2},
@@ -73,7 +73,7 @@ def draw_case(seed):
     # These are drawn once. Drawn again with the rest, those with many rules would become rare.
     optimizer = generator.choice(sorted(OPTIMIZERS))
     ranks = 1 if optimizer == "LBFGS" else generator.choices([1, 2, 3], [85, 13, 2])[0]
-    can_shard = ranks > 1 and optimizer not in ("Muon", "SparseAdam")  # torch refuses these two
+    can_shard = ranks > 1 and optimizer not in REFUSE_SHARDS
     strategy = generator.choice(["ddp", "fsdp"]) if can_shard else "ddp"
     while not is_possible(case := _draw(generator, seed, optimizer, ranks, strategy)):
         pass
@@ -128,6 +128,7 @@ def is_possible(case):
     sparse_optimizers = ("Adagrad", "SGD", "SparseAdam")
     refused = [
         case.precision == "bf16" and case.dtype != "float32",
+        case.precision == "bf16" and "lstm" in blocks,  # oneDNN has it for some CPUs only
         "sparse" in blocks and (optimizer not in sparse_optimizers or case.clip_norm or sharded),
         "sparse" not in blocks and optimizer == "SparseAdam",
         "complex" in blocks and (optimizer in ("Adafactor", "Muon") or sharded),

@@ -25,6 +25,9 @@ PARTIAL = {
 }
 """These take only some parameters. AdamW gets the rest."""
 
+REFUSE_SHARDS = {"Adafactor", "Muon", "Rprop", "SparseAdam"}
+"""torch's own code for these raises on the parameters of FSDP."""
+
 SCHEDULERS = {
     "ConstantLR": {"factor": 0.5, "total_iters": 3},
     "CosineAnnealingLR": {"T_max": 8},
