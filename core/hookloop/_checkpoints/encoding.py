@@ -1,46 +1,95 @@
 """Rewrites a state as tensors and JSON values, and back, so that storage needs no pickle.
 
 What JSON would lose (a tuple, an integer key, a NaN) becomes a one-entry dict tagged with `$`.
+A value that has a form besides, such as a class of its own, is wrapped in a `Formed`.
 """
 
 import base64
+import functools
 import math
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
+from enum import Enum
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
+from hookloop._checkpoints.forms import (
+    Formed,
+    LostFormError,
+    form_of,
+    in_form,
+    key_forms,
+    plain_scalar,
+)
 from hookloop._distributed.shards import shard_beside
 from hookloop.kit import is_sharded
 
 
-def encode(value: object, where: str) -> Any:
-    """A copy of `value` that shares only its tensors. `where` names it in an error."""
+def encode(value: object, where: str, owner: object = None) -> Any:
+    """A copy of `value` that shares only its tensors.
+
+    `where` names it in a message, and `owner` is the object whose state it is.
+    """
+    encoded = _encode_content(value, where, owner)
+    try:
+        form = form_of(value, owner)
+    except LostFormError as error:
+        return Formed(encoded, {}, (where, str(error)))
+    if isinstance(value, Mapping) and _is_json_object(value):
+        form |= key_forms(value)
+    if type(value) is OrderedDict and (metadata := vars(value).get("_metadata")):
+        form["metadata"] = _module_versions(metadata)
+    return Formed(encoded, form) if form else encoded
+
+
+def _module_versions(metadata: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """A module's `state_dict()` carries these, and some layers misread one that lacks them."""
+    return {
+        module: {key: value for key, value in facts.items() if isinstance(value, int | dict)}
+        for module, facts in metadata.items()
+    }
+
+
+def _is_json_object(mapping: Mapping[Any, Any]) -> bool:
+    has_text_keys = all(isinstance(key, str) and key[:1] != "$" for key in mapping)
+    return has_text_keys and not isinstance(mapping, Counter)
+
+
+def _encode_content(value: object, where: str, owner: object) -> Any:
+    def inner(item: object, place: str = "") -> Any:
+        return encode(item, where + place, owner)
+
     if isinstance(value, Tensor):
+        if is_lazy(value):
+            return torch.empty(0, dtype=value.dtype)
         if value.is_sparse:
             value = value.detach().coalesce()
             return {"$sparse": [value.indices(), value.values(), list(value.shape)]}
         return value.detach()
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         tag = "$ndarray" if isinstance(value, np.ndarray) else "$scalar"
-        return {tag: torch.from_numpy(np.array(value, order="C"))}
+        return {tag: inner(torch.from_numpy(np.array(value)))}
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else {"$float": str(value)}
-    if value is None or isinstance(value, int | str):
-        return value
+    if value is None:
+        return None
+    if isinstance(value, int | str):
+        return plain_scalar(value)
+    if isinstance(value, Enum):
+        return _encode_content(value.value, where, owner)
     if isinstance(value, bytes):
         return {"$bytes": base64.b64encode(value).decode()}
     if isinstance(value, Mapping):
-        is_counter = isinstance(value, Counter)
-        if not is_counter and all(isinstance(key, str) and key[:1] != "$" for key in value):
-            return {key: encode(item, f"{where}[{key!r}]") for key, item in value.items()}
-        pairs = [[encode(k, where), encode(v, f"{where}[{k!r}]")] for k, v in value.items()]
-        return {"$counter" if is_counter else "$dict": pairs}
+        if _is_json_object(value):
+            return {plain_scalar(key): inner(item, f"[{key!r}]") for key, item in value.items()}
+        pairs = [[inner(key), inner(item, f"[{key!r}]")] for key, item in value.items()]
+        return {"$counter" if isinstance(value, Counter) else "$dict": pairs}
     if isinstance(value, list | tuple | set | deque):
-        items = [encode(item, f"{where}[{index}]") for index, item in enumerate(value)]
+        items = [inner(item, f"[{index}]") for index, item in enumerate(value)]
         if isinstance(value, deque):
             return {"$deque": [items, value.maxlen]}
         if isinstance(value, list):
@@ -66,10 +115,13 @@ _TAGS: dict[str, Callable[[Any], object]] = {
 }
 
 
-def decode(value: Any, like: Any = None, *, any_shape: bool = False) -> Any:
+def decode(value: Any, like: Any = None, *, any_shape: bool = False, owner: object = None) -> Any:
     """If `like` is sharded, so are tensors of its shape, or with `any_shape` those stored so."""
+    inner = functools.partial(decode, like=like, any_shape=any_shape, owner=owner)
+    if isinstance(value, Formed):
+        return in_form(inner(value.value), value.form, owner)
     if isinstance(value, list):
-        return [decode(item, like, any_shape=any_shape) for item in value]
+        return [inner(item) for item in value]
     if hasattr(value, "shape"):  # a tensor, or a stand-in that reads rows from storage
         is_tensor = isinstance(value, Tensor)
         fits = is_sharded(like) and (not is_tensor if any_shape else value.shape == like.shape)
@@ -78,13 +130,18 @@ def decode(value: Any, like: Any = None, *, any_shape: bool = False) -> Any:
         return value if is_tensor else value[:]
     if not isinstance(value, Mapping):
         return value
-    decoded = {key: decode(item, like, any_shape=any_shape) for key, item in value.items()}
+    decoded = {key: inner(item) for key, item in value.items()}
     tag = next(iter(decoded), None)
     return _TAGS[tag](decoded[tag]) if tag in _TAGS else decoded
 
 
+def without_form(encoded: Any) -> Any:
+    return encoded.value if isinstance(encoded, Formed) else encoded
+
+
 def same(first: Any, second: Any) -> bool:
-    """Whether two encoded values are equal."""
+    """Whether two encoded values are equal, whatever their forms."""
+    first, second = without_form(first), without_form(second)
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         return torch.equal(first.cpu(), second.cpu())
     if isinstance(first, list) and isinstance(second, list):

@@ -1,13 +1,11 @@
 """The model's part of a checkpoint: its weights, and what has been frozen or put in eval mode."""
 
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
-from hookloop._checkpoints.encoding import decode, encode
-from hookloop._config.problems import ConfigError
+from hookloop._checkpoints.weights import encode_weights, load_weights
 
 
 class ModelState:
@@ -22,16 +20,10 @@ class ModelState:
         self._as_built = self._switches()
 
     def weights(self) -> Any:
-        return encode(self._model.state_dict(), "the model's state_dict()")
+        return encode_weights(self._model)
 
     def load_weights(self, saved: Mapping[str, Any]) -> None:
-        current: Any = self._model.state_dict()
-        weights: Any = OrderedDict((k, decode(v, like=current.get(k))) for k, v in saved.items())
-        weights._metadata = getattr(current, "_metadata", None)  # It has the layers' versions.
-        try:
-            self._model.load_state_dict(weights)
-        except RuntimeError as error:
-            raise ConfigError(f"the checkpoint's weights do not fit the model. {error}") from error
+        load_weights(self._model, saved)
 
     def changed_switches(self) -> dict[str, bool]:
         return dict(sorted(self._switches().items() - self._as_built.items()))

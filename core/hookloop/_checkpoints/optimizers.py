@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from hookloop._checkpoints.encoding import decode, encode, same
-from hookloop._checkpoints.optimizer_tensors import load_optimizer_state
+from hookloop._checkpoints.optimizer_tensors import load_optimizer_state, optimizer_state
 from hookloop._optim.optimizers import SPEED_OPTIONS
 from hookloop._optim.rates import step_quietly
 from hookloop._optim.schedules import FactorScheduler
@@ -50,13 +50,9 @@ class OptimizerState:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        names = dict(enumerate(name for group in self._names() for name in group))
-        whole = dict(self._optimizer.state_dict())
-        whole["state"] = {names.get(key, key): value for key, value in whole["state"].items()}
-        del whole["param_groups"]
         return {
             "class": type(self._optimizer).__name__,
-            **encode(whole, "the optimizer's state_dict()"),
+            **optimizer_state(self._optimizer, self._names()),
             "settings": self._settings(),
             "built": self._built,
         }

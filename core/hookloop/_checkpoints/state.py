@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import attrs
 
 from hookloop._checkpoints.encoding import decode, encode
+from hookloop._checkpoints.form_table import FormTable
 from hookloop._checkpoints.model import ModelState
 from hookloop._checkpoints.optimizers import OptimizerState
 from hookloop._config.problems import ConfigError
@@ -32,9 +33,12 @@ class RunState:
     rows: Owner
     update: Owner
     feed: Owner
+    data: object
+    """The user's training data, whose own state is part of the feed's."""
     plugins: Owner
     model: ModelState
     optimizers: Sequence[OptimizerState]
+    forms: FormTable
     config: Mapping[str, Any]
     maths: Mapping[str, Any]
     """The settings that shape the weights, which a resume compares."""
@@ -55,8 +59,8 @@ class RunState:
             "recorder": self.metrics.state_dict(),
             "switches": self.model.changed_switches(),
         }
-        data = encode(self.feed.state_dict(), "the training data")
-        return {
+        data = encode(self.feed.state_dict(), "the training data", self.data)
+        state = {
             "format": FORMAT,
             "step": position["step"],
             "world_size": self.world_size,
@@ -68,6 +72,7 @@ class RunState:
             "loop": encode(loop, "the loop's state"),
             "rank": {"data": data, "plugins": self.plugins.state_dict()},
         }
+        return self.forms.set_aside(state)
 
     def load_weights(self, saved: Mapping[str, Any]) -> None:
         self.model.load_weights(saved["model"])
@@ -81,7 +86,7 @@ class RunState:
         self.requests.load_state_dict(loop)
         self.metrics.load_state_dict(loop["recorder"])
         self.update.load_state_dict({**loop, **loop["updater"]})
-        self.feed.load_state_dict(decode(saved["rank"]["data"]))
+        self.feed.load_state_dict(decode(saved["rank"]["data"], owner=self.data))
         self.model.load_switches(loop["switches"])
 
     def load_plugins_and_optimizers(self, saved: Mapping[str, Any]) -> None:

@@ -11,6 +11,7 @@ import attrs
 import torch
 from torch import nn
 
+from hookloop._checkpoints.form_table import FormTable
 from hookloop._checkpoints.model import ModelState
 from hookloop._checkpoints.optimizers import OptimizerState
 from hookloop._checkpoints.plugins import PluginStates
@@ -203,9 +204,11 @@ class Builder:
             rows=own.rows,
             update=job.update,
             feed=feed,
+            data=feed.source.data,
             plugins=PluginStates(recipe.registry, job.model),
             model=ModelState(job.model),
             optimizers=[OptimizerState(job.model, *pair) for pair in pairs],
+            forms=FormTable(own.setup.device, speaks=own.topology.rank == 0),
             config=recipe.config.to_dict(),
             maths=maths,
             world_size=own.topology.size,

@@ -24,7 +24,7 @@ def resume(
 ) -> None:
     """Restores `saved`, unless the config has changed its maths, and says what follows."""
     if not has_progress(saved):
-        state.load_weights(saved)
+        restore(saved, state, owners, feed)
         return
     earlier = settings_of(saved)
     review_changes(earlier, recipe, state.maths, accept=accept_changes)
@@ -42,6 +42,7 @@ def resume(
 
 def restore(saved: Mapping[str, Any], state: RunState, owners: Owners, feed: Feed) -> None:
     is_whole, position = has_progress(saved), owners.position
+    saved = state.forms.put_back(saved)
     state.load_weights(saved)
     if not is_whole:
         return
