@@ -73,7 +73,8 @@ class Collectives:
             raise ValueError(
                 f"run.broadcast: the source must be a rank below {size}, not {source}."
             )
-        return self._unpack(self._topology.broadcast(self._pack(value), source))
+        sent = self._pack(value) if self._topology.rank == source or size == 1 else None
+        return self._unpack(self._topology.broadcast(sent, source))
 
     def _pack(self, value: Any) -> Any:
         if self._topology.size == 1 or not isinstance(value, Tensor):

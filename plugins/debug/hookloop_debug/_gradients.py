@@ -5,7 +5,6 @@ from typing import Any
 
 import attrs
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from hookloop import Run
@@ -64,10 +63,7 @@ def _sums(gradient: Tensor, *, counts: bool) -> Tensor:
 def read(measurements: list[GradientStats], run: Run) -> list[dict[str, Any]]:
     """The reports, on rank 0. Sharded gradients make this a collective."""
     mine = [dict(zip(m.sizes, m.sums.tolist(), strict=True)) for m in measurements]
-    ranks: list[Any] = [mine]
-    if any(m.sharded for m in measurements):
-        ranks *= run.world_size
-        dist.all_gather_object(ranks, mine)
+    ranks = run.all_gather(mine) if any(m.sharded for m in measurements) else [mine]
     if run.rank > 0:
         return []
     return [_report(m, parts) for m, *parts in zip(measurements, *ranks, strict=True)]

@@ -9,8 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch.distributed as dist
-
 from hookloop import Run
 from hookloop.kit import atomic_replace, is_sharded, local_shard, printable
 from hookloop_debug import _storage
@@ -43,8 +41,7 @@ class IncidentWriter:
             self._keep({"summary": summary})
             # The ranks wait for each other, because the first to raise would have the others killed
             # while they are writing.
-            if self._run.world_size > 1:
-                dist.all_gather_object([None] * self._run.world_size, None)
+            self._run.all_gather(None)
 
     def note_error(self, error: Exception, phase: str) -> None:
         step, summary = self._nonfinite

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from hookloop import Run
@@ -67,7 +66,8 @@ class WeightAverage:
 
     def state_dict(self) -> dict[str, Any]:
         """Only rank 0 saves the unsharded copies, or a checkpoint would hold them once per rank."""
-        copies = {n: self._copies[t] for n, t in self._originals.items() if t in self._copies}
+        originals = self._originals if self._copies else {}  # The model may not be built yet.
+        copies = {n: self._copies[t] for n, t in originals.items() if t in self._copies}
         mine = {n: c for n, c in copies.items() if self._run.rank == 0 or is_sharded(c)}
         return {"names": list(copies), "weights": mine}
 
@@ -81,16 +81,15 @@ class WeightAverage:
         copy = _at_least_fp32(original)
         if saved is not None and is_sharded(saved):
             return copy.copy_(saved)
-        whole = torch.empty(copy.shape, dtype=copy.dtype, device=copy.device)
-        if saved is not None:
-            whole.copy_(saved)
-        if self._run.world_size > 1:
-            dist.broadcast(whole, 0)
+        if (whole := self._run.broadcast(saved)) is None:
+            return copy  # One process is replaying the step of a rank that saved no average.
         # The tensor was saved whole, but is sharded in this launch.
         if is_sharded(original):
             from torch.distributed.tensor import distribute_tensor  # slow to import
 
-            whole = distribute_tensor(whole, original.device_mesh, original.placements)
+            whole = distribute_tensor(
+                whole.to(copy.device, copy.dtype), original.device_mesh, original.placements
+            )
         return copy.copy_(whole)
 
 

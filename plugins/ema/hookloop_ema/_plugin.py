@@ -29,6 +29,8 @@ class EMA:
     _average: WeightAverage = attrs.field(init=False, repr=False)
     _total_weight: float = attrs.field(init=False, repr=False, default=0.0)
     """The sum of the weights of all steps in the average, where the latest step's is 1."""
+    _final_average: dict[str, Any] | None = attrs.field(init=False, repr=False, default=None)
+    """The average of a launch that has ended, which refers neither to the run nor to the model."""
 
     def __attrs_post_init__(self) -> None:
         if self.decay == 1 and not self.debias:
@@ -36,7 +38,7 @@ class EMA:
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
-        self._average, self._total_weight = WeightAverage(run), 0.0
+        self._average, self._total_weight, self._final_average = WeightAverage(run), 0.0, None
 
     @hookimpl
     def on_train_start(self, run: Run) -> None:
@@ -56,8 +58,14 @@ class EMA:
         with self._average.swapped_in():
             return (yield)
 
+    @hookimpl(trylast=True)
+    def on_run_end(self) -> None:
+        if hasattr(self, "_average"):  # An earlier plugin may have failed in on_run_start.
+            self._final_average = self._average.state_dict()
+            del self._average
+
     def state_dict(self) -> dict[str, Any]:
-        return {"mass": self._total_weight, **self._average.state_dict()}
+        return {"mass": self._total_weight, **(self._final_average or self._average.state_dict())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._total_weight = state["mass"]

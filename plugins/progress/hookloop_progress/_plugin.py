@@ -86,9 +86,17 @@ class Progress:
 
 
 def _outcome(run: Run) -> str:
-    if run.finished:
-        return "finished" if run.stop_reason is None else f"stopped: {run.stop_reason}"
-    # on_error does not fire for a second Ctrl-C, which, unlike a pause, has saved nothing.
-    return (
-        "interrupted" if isinstance(sys.exception(), KeyboardInterrupt | SystemExit) else "paused"
-    )
+    """How a launch has ended for which `on_error` did not fire."""
+    match run.ending:
+        case "stopped":
+            return f"stopped: {run.stop_reason}"
+        case "paused":
+            return "paused"
+        case "signalled":
+            # A second Ctrl-C raises, and unlike the first it has saved nothing.
+            raised = isinstance(sys.exception(), KeyboardInterrupt | SystemExit)
+            return "interrupted" if raised else "paused"
+        case "failed":  # as by sys.exit in a hook
+            return "interrupted"
+        case _:
+            return "finished"

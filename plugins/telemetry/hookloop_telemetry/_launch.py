@@ -254,7 +254,7 @@ class LaunchTracker:
             if in_flight is not None and in_flight is not self._callers_exception:
                 self._ending = describe(in_flight)
             else:
-                paused = self._training is not None and not self._run.finished
+                paused = self._run.ending in ("paused", "signalled")
                 self._ending = "paused" if paused else "ok", None
             self._unwind(*self._ending)
         self.end_write()

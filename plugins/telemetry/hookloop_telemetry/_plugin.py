@@ -40,7 +40,7 @@ class Telemetry:
     name one."""
 
     _launch: LaunchTracker = attrs.field(init=False, repr=False)
-    """Made anew by `init_distributed`, the first hook of every launch."""
+    """Made anew by `init_distributed`, the first hook of every launch, and dropped in the last."""
 
     # The wrappers are outermost, and the other hooks run first or last. Other plugins' time then
     # falls in the same spans wherever this plugin stands in the YAML.
@@ -161,4 +161,6 @@ class Telemetry:
 
     @hookimpl(trylast=True)
     def on_run_end(self) -> None:
-        self._launch.end()
+        launch = self._launch
+        del self._launch  # It refers to the run, which refers to this plugin.
+        launch.end()

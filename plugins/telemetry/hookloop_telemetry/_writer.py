@@ -3,8 +3,6 @@
 import logging
 from contextlib import suppress
 
-import torch.distributed as dist
-
 from hookloop import Run
 from hookloop_telemetry._files import (
     RankFiles,
@@ -31,10 +29,7 @@ class LaunchWriter:
         Rank 0 also closes the spans that the launch before left open when it was killed.
         """
         earlier = launch_numbers(run.dir) if run.rank == 0 else []
-        agreed = [max(earlier, default=0) + 1]
-        if run.world_size > 1:
-            dist.broadcast_object_list(agreed)
-        [number] = agreed
+        number = run.broadcast(max(earlier, default=0) + 1)
         folder = launch_folder(run.dir, number)
         folder.mkdir(parents=True, exist_ok=True)
         for files in ranks_of(launch_folder(run.dir, number - 1)) if earlier else ():

@@ -44,13 +44,13 @@ class LayerMonitor:
             modules[module] += [] if parameter.grad is None else [parameter.grad]
         if not modules:
             return {}
-        found = norms(list(modules.values()), self._run.device, sharded=self.sharded)
+        found = norms(list(modules.values()), self._run, sharded=self.sharded)
         return {name: norm for name, norm in zip(modules, found, strict=True) if norm is not None}
 
     def weight_histograms(self) -> dict[str, Histogram]:
         if not (weights := dict(self._trainable())):
             return {}
-        found = histograms(list(weights.values()), self._run.device, sharded=self.sharded)
+        found = histograms(list(weights.values()), self._run, sharded=self.sharded)
         return dict(zip(weights, found, strict=True))
 
     def _trainable(self) -> Iterator[tuple[str, Tensor]]:

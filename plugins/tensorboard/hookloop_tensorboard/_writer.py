@@ -3,9 +3,6 @@
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
-import torch
-import torch.distributed as dist
-
 from hookloop import Run
 from hookloop_tensorboard import _summaries as summaries
 from hookloop_tensorboard._log import EventLog
@@ -43,12 +40,9 @@ class RankZeroWriter:
 
     def raise_if_rank_0_failed(self) -> None:
         """Raises on every rank if rank 0 has failed to write. Call it before each collective."""
-        if self._uses_collectives:
-            failed = torch.tensor([int(self._failure is not None)], device=self._run.device)
-            dist.broadcast(failed, 0)
-            if failed.item():
-                failure, self._failure = self._failure, None
-                raise failure or RuntimeError("rank 0 could not write for TensorBoard.")
+        if self._uses_collectives and self._run.broadcast(self._failure is not None):
+            failure, self._failure = self._failure, None
+            raise failure or RuntimeError("rank 0 could not write for TensorBoard.")
 
     def close(self) -> None:
         self._log.close()
