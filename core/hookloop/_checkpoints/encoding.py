@@ -67,8 +67,8 @@ def _encode_content(value: object, where: str, owner: object) -> Any:
         if is_lazy(value):
             return torch.empty(0, dtype=value.dtype)
         if value.is_sparse:
-            value = value.detach().coalesce()
-            return {"$sparse": [value.indices(), value.values(), list(value.shape)]}
+            value = value.detach()  # Coalescing would change the rounding of later sums.
+            return {"$sparse": [value._indices(), value._values(), list(value.shape)]}
         return value.detach()
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         tag = "$ndarray" if isinstance(value, np.ndarray) else "$scalar"

@@ -9,25 +9,28 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from hookloop._checkpoints.encoding import decode, encode, same
 from hookloop._checkpoints.optimizer_tensors import load_optimizer_state, optimizer_state
+from hookloop._checkpoints.outside import OutsideParameters
 from hookloop._optim.optimizers import SPEED_OPTIONS
-from hookloop._optim.rates import step_quietly
 from hookloop._optim.schedules import FactorScheduler
+from hookloop._optim.scheduling import Joining, Schedule
+
+_EXTRAS = ("outside", "joined", "written")
+"""The entries that are stored only where they hold something."""
+_OF_ANY_OPTIMIZER = ("name", "lr", "initial_lr")
+"""The settings of a group that keep their meaning under another class of optimizer."""
 
 
 class OptimizerState:
     """Owns the settings with which an optimizer and its scheduler were built."""
 
-    def __init__(
-        self, model: nn.Module, optimizer: Optimizer, scheduler: LRScheduler | None
-    ) -> None:
+    def __init__(self, model: nn.Module, schedule: Schedule, outside: OutsideParameters) -> None:
         self._model = model
-        self._optimizer = optimizer
-        self._scheduler = scheduler
+        self._schedule = schedule
+        self._optimizer = schedule.optimizer
+        self._outside = outside
         self._built = copy.deepcopy(self._settings())
 
     def _names(self) -> list[list[str]]:
@@ -37,59 +40,131 @@ class OptimizerState:
             for g, group in enumerate(self._optimizer.param_groups)
         ]
 
+    def _outside_parameters(self) -> dict[str, Tensor]:
+        inside = set(self._model.parameters())
+        return {
+            name: parameter
+            for group, names in zip(self._optimizer.param_groups, self._names(), strict=True)
+            for name, parameter in zip(names, group["params"], strict=True)
+            if parameter not in inside
+        }
+
     def _settings(self) -> dict[str, Any]:
         groups = [
             {key: value for key, value in group.items() if key not in SPEED_OPTIONS}
             | {"params": names}
             for group, names in zip(self._optimizer.param_groups, self._names(), strict=True)
         ]
-        scheduler = self._scheduler.state_dict() if self._scheduler else None
+        scheduler = self._schedule.scheduler
         return {
             "groups": encode(groups, "the optimizer's param_groups"),
-            "scheduler": encode(scheduler, "the scheduler's state_dict()"),
+            "scheduler": encode(
+                scheduler and scheduler.state_dict(), "the scheduler's state_dict()"
+            ),
         }
 
     def state_dict(self) -> dict[str, Any]:
+        outside, schedule = self._outside_parameters(), self._schedule
+        extras = {
+            "outside": outside and self._outside.state_dict(outside),
+            "joined": [list(joining) for joining in schedule.joinings],
+            "written": schedule.written()
+            if isinstance(schedule.scheduler, FactorScheduler)
+            else [],
+        }
         return {
             "class": type(self._optimizer).__name__,
             **optimizer_state(self._optimizer, self._names()),
             "settings": self._settings(),
             "built": self._built,
+            **{key: value for key, value in extras.items() if value},
         }
 
-    def restore(self, saved: Mapping[str, Any] | None, step: int) -> None:
-        """With nothing `saved`, or another class's, the optimizer starts afresh at `step`."""
-        if saved is not None and saved["class"] != type(self._optimizer).__name__:
-            saved = None
-        as_before = saved is not None and same(saved["built"], self._built)
-        if saved is not None:
-            if as_before:
-                self._add_later_groups(saved["settings"]["groups"])
-            load_optimizer_state(self._optimizer, self._names(), saved)
-            self._restore_groups(saved, rates=as_before or self._scheduler is None)
-        if isinstance(self._scheduler, FactorScheduler):
-            self._scheduler.seek(step)
-        elif self._scheduler is not None and saved is not None and as_before:
-            self._scheduler.load_state_dict(decode(saved["settings"]["scheduler"]))
-        elif self._scheduler is not None:
-            for _ in range(step):
-                step_quietly(self._scheduler)
+    def restore(self, saved: Mapping[str, Any] | None, step: int, *, changed: bool) -> None:
+        """With nothing `saved`, or another class's, the optimizer starts afresh at `step`.
 
-    def _add_later_groups(self, groups: list[dict[str, Any]]) -> None:
-        """Those that a plugin added in mid-run, as when it unfreezes a layer."""
-        for group in decode(groups[len(self._optimizer.param_groups) :]):
-            parameters = [self._model.get_parameter(name) for name in group["params"]]
-            self._optimizer.add_param_group(group | {"params": parameters})
+        `changed` says that the run's length or its maths is not what it was.
+        """
+        if saved is None:
+            self._schedule.lay_out(step)
+            self._schedule.note_rates()
+            return
+        same_class = saved["class"] == type(self._optimizer).__name__
+        self._add_later_parameters(saved, same_class=same_class)
+        if outside := self._outside_parameters():
+            self._outside.load_state_dict(outside, saved.get("outside"))
+        if same_class:
+            own = {key: value for key, value in saved.items() if key not in _EXTRAS}
+            load_optimizer_state(self._optimizer, self._names(), own)
+        settings = self._settings_to_restore(saved, same_class=same_class)
+        rates = {index: values.pop("lr") for index, values in settings.items() if "lr" in values}
+        for index, values in settings.items():
+            self._optimizer.param_groups[index].update(values)
+        self._restore_rates(saved, rates, step, changed=changed or not same_class)
 
-    def _restore_groups(self, saved: Mapping[str, Any], *, rates: bool) -> None:
-        then, now = (dict(enumerate(side["groups"])) for side in (saved["built"], self._built))
-        rows = zip(
-            self._optimizer.param_groups, self._names(), saved["settings"]["groups"], strict=False
+    def _add_later_parameters(self, saved: Mapping[str, Any], *, same_class: bool) -> None:
+        """Puts back what a plugin added in mid-run, as when it unfroze a layer."""
+        optimizer, built = self._optimizer, saved["built"]["groups"]
+        inside = dict(self._model.named_parameters())
+        taken = {p for group in optimizer.param_groups for p in group["params"]}
+
+        def free(names: list[str]) -> list[Tensor]:
+            outside = saved.get("outside")
+            found = (inside[n] if n in inside else self._outside.find(n, outside) for n in names)
+            return [parameter for parameter in found if parameter not in taken]
+
+        groups, joined = (
+            decode(saved["settings"]["groups"]),
+            dict(enumerate(saved.get("joined", []))),
         )
-        for index, (group, names, values) in enumerate(rows):
-            if values["params"] != names:
-                continue
-            old, new = then.get(index, {}), now.get(index, {})
-            for key, value in values.items():
-                if key != "params" and (rates or key != "lr") and same(old.get(key), new.get(key)):
-                    group[key] = decode(value)
+        for then, now, group in zip(built, groups, optimizer.param_groups, strict=False):
+            group["params"] += free(now["params"][len(then["params"]) :])
+        for number, group in enumerate(groups[len(built) :]):
+            if parameters := free(group["params"]):
+                kept = {k: v for k, v in group.items() if same_class or k in _OF_ANY_OPTIMIZER}
+                optimizer.add_param_group(kept | {"params": parameters})
+                if number in joined:
+                    self._schedule.joinings.append(Joining(*joined[number]))
+
+    def _settings_to_restore(
+        self, saved: Mapping[str, Any], *, same_class: bool
+    ) -> dict[int, dict[str, Any]]:
+        """For each group that was built as before: the saved settings that are still wanted."""
+        pairs = zip(saved["built"]["groups"], self._built["groups"], strict=False)
+        return {
+            index: {
+                key: decode(value)
+                for key, value in saved["settings"]["groups"][index].items()
+                if key != "params"
+                and (same_class or key in _OF_ANY_OPTIMIZER)
+                and same(then.get(key), now.get(key))
+            }
+            for index, (then, now) in enumerate(pairs)
+            if then["params"] == now["params"]
+        }
+
+    def _restore_rates(
+        self, saved: Mapping[str, Any], rates: Mapping[int, Any], step: int, *, changed: bool
+    ) -> None:
+        """`rates` has the saved rate of each group whose base rate the user has not changed."""
+        schedule, groups = self._schedule, self._optimizer.param_groups
+        scheduler, built = schedule.scheduler, self._built
+        carries_on = scheduler is None or (
+            not isinstance(scheduler, FactorScheduler)
+            and len(rates) == len(built["groups"]) == len(saved["built"]["groups"])
+            and same(saved["built"]["scheduler"], built["scheduler"])
+            and (not changed or schedule.is_all_in_state())
+        )
+        if carries_on:
+            for index, rate in rates.items():
+                groups[index]["lr"] = rate
+            if scheduler is not None:
+                scheduler.load_state_dict(decode(saved["settings"]["scheduler"]))
+        else:
+            schedule.lay_out(step)
+        schedule.note_rates()
+        # A rate that was written by hand after the last step has not been used yet.
+        later = dict(enumerate(decode(saved["settings"]["groups"])))
+        for index in saved.get("written", ()):
+            if index in rates or len(built["groups"]) <= index < len(groups):
+                groups[index]["lr"] = later[index]["lr"]

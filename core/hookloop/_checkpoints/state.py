@@ -36,6 +36,7 @@ class RunState:
     data: object
     """The user's training data, whose own state is part of the feed's."""
     plugins: Owner
+    attributes: Owner
     model: ModelState
     optimizers: Sequence[OptimizerState]
     forms: FormTable
@@ -72,6 +73,8 @@ class RunState:
             "loop": encode(loop, "the loop's state"),
             "rank": {"data": data, "plugins": self.plugins.state_dict()},
         }
+        if attributes := self.attributes.state_dict():
+            state["rank"]["attributes"] = attributes
         return self.forms.set_aside(state)
 
     def load_weights(self, saved: Mapping[str, Any]) -> None:
@@ -86,15 +89,16 @@ class RunState:
         self.requests.load_state_dict(loop)
         self.metrics.load_state_dict(loop["recorder"])
         self.update.load_state_dict({**loop, **loop["updater"]})
+        self.attributes.load_state_dict(saved["rank"].get("attributes", {}))
         self.feed.load_state_dict(decode(saved["rank"]["data"], owner=self.data))
         self.model.load_switches(loop["switches"])
 
-    def load_plugins_and_optimizers(self, saved: Mapping[str, Any]) -> None:
+    def load_plugins_and_optimizers(self, saved: Mapping[str, Any], *, changed: bool) -> None:
         """This comes last, because a schedule needs the length that the run has from here on."""
         self.plugins.load_state_dict(saved["rank"]["plugins"])
         for optimizer, state in zip_longest(self.optimizers, saved["optimizers"]):
             if optimizer is not None:
-                optimizer.restore(state, saved["step"])
+                optimizer.restore(state, saved["step"], changed=changed)
 
 
 def has_progress(saved: Mapping[str, Any]) -> bool:

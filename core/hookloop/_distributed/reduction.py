@@ -1,5 +1,6 @@
 """How the gradients of several ranks become one."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -7,7 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
+from hookloop._distributed.topology import Topology
+from hookloop._distributed.unwrapped import UnwrappedParameters
 from hookloop._distributed.wrapping import CoreDDP
 from hookloop._model.buffers import Buffers
 from hookloop.kit import is_sharded
@@ -22,7 +26,9 @@ class Reduction:
 
     lock_step = True
 
-    def __init__(self, wrapped: nn.Module, model: nn.Module, device: torch.device) -> None:
+    def __init__(
+        self, wrapped: nn.Module, model: nn.Module, topology: Topology, device: torch.device
+    ) -> None:
         self.divisor = dist.get_world_size()
         """What the wrapper has divided the sum of the ranks' gradients by."""
         self._losses: list[tuple[Tensor, float]] = []
@@ -31,7 +37,12 @@ class Reduction:
         self._device = device
         self._buffers = Buffers(model)
         self._buffer_source = 0
-        self._known: set[Tensor] = set(model.parameters())
+        self._parameters = _reduced_by(wrapped, model)
+        self._unwrapped = UnwrappedParameters(set(self._parameters), topology)
+
+    def begin(self, parameters: Sequence[Tensor]) -> None:
+        """An update of `parameters` begins."""
+        self._unwrapped.share_values(parameters)
 
     def syncing(self, *, last: bool) -> AbstractContextManager[object]:
         """Encloses a batch's forward and backward pass."""
@@ -58,7 +69,7 @@ class Reduction:
 
     def finish(self, parameters: Sequence[Tensor], norm: Callable[[bool], Tensor]) -> Tensor:
         """The gradients' norm, the weighted loss and the weight, over all ranks."""
-        self._refuse_strangers(parameters)
+        self._unwrapped.reduce(parameters, self.divisor)
         packed = torch.cat([self._own_squares(norm), self._sums_with_flags()])
         dist.all_reduce(packed)
         return torch.cat([packed[:1].sqrt(), packed[1:]])
@@ -67,14 +78,6 @@ class Reduction:
         squares = self._own_squares(norm)
         dist.all_reduce(squares)
         return float(squares.sqrt())
-
-    def _refuse_strangers(self, parameters: Sequence[Tensor]) -> None:
-        if any(p.grad is not None and p not in self._known for p in parameters):
-            raise RuntimeError(
-                "a parameter has a gradient that the ranks do not share, as it is outside the "
-                "model or was frozen when DDP was set up. Build it trainable, in the model, and "
-                "if need be freeze it in on_train_start."
-            )
 
     def _own_squares(self, norm: Callable[[bool], Tensor]) -> Tensor:
         """`norm(True)` covers this rank's shards, `norm(False)` what every rank has whole."""
@@ -96,7 +99,7 @@ class Reduction:
 
     def share_buffers(self) -> None:
         """Ends the step with one set of running statistics: those of the first rank with data."""
-        if buffers := [buffer for buffer in self._buffers.current() if not is_sharded(buffer)]:
+        if buffers := [b for b in self._buffers.current() if b is not None and not is_sharded(b)]:
             group = dist.distributed_c10d._get_default_group()
             dist._broadcast_coalesced(group, buffers, 1 << 28, self._buffer_source)
 
@@ -108,15 +111,13 @@ class DataParallel(Reduction):
     every parameter, so this class reports those that the last backward pass did not reach.
     """
 
-    def __init__(self, wrapped: Any, model: nn.Module, device: torch.device) -> None:
-        super().__init__(wrapped, model, device)
+    def __init__(
+        self, wrapped: Any, model: nn.Module, topology: Topology, device: torch.device
+    ) -> None:
+        super().__init__(wrapped, model, topology, device)
         self.divisor = 1
         self.lock_step = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
         self._ddp = wrapped
-        self._parameters = [
-            parameter for parameter in model.parameters() if parameter.requires_grad
-        ]
-        self._known = set(self._parameters)
         tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         self._sparse = {table.weight for table in tables if table.sparse}
         self._last_loss: Tensor | None = None
@@ -124,7 +125,8 @@ class DataParallel(Reduction):
         self._tail = torch.empty(0)
         """The numbers that are summed with the last bucket: the loss, the weight and flags."""
         self._tail_rode = False
-        wrapped.register_comm_hook(None, self._reduce_bucket)
+        # DDP keeps the hook where the garbage collector cannot see it, so the reference is weak.
+        wrapped.register_comm_hook(weakref.proxy(self), DataParallel._reduce_bucket)
         # DDP regroups its buckets after the first reduction, which with three ranks or more
         # changes the rounding. An empty reduction here keeps a resumed step from differing.
         self._complete()
@@ -141,7 +143,7 @@ class DataParallel(Reduction):
         super().note_backward(loss, weight)
         self._last_loss = loss
 
-    def _reduce_bucket(self, _: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    def _reduce_bucket(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         buffer = sent = bucket.buffer()
         if bucket.is_last():
             self._reduced, self._tail = True, self._make_tail()
@@ -179,8 +181,8 @@ class DataParallel(Reduction):
         self._reduced, self._last_loss = False, None
 
     def finish(self, parameters: Sequence[Tensor], norm: Callable[[bool], Tensor]) -> Tensor:
-        self._refuse_strangers(parameters)
         self._complete()
+        self._unwrapped.reduce(parameters, self.divisor)
         if not self._tail_rode:
             dist.all_reduce(self._tail)
         return torch.cat([norm(False).reshape(1), self._tail])
@@ -205,13 +207,42 @@ class DataParallel(Reduction):
                 nothing = nn.functional.embedding(rows, parameter, sparse=True).sum()
             else:
                 nothing = _NoGradient.apply(parameter)  # type: ignore[no-untyped-call]
-            torch.autograd.backward(nothing)
+            with _without_hooks(parameter):
+                torch.autograd.backward(nothing)
             parameter.requires_grad_(trainable)
 
 
-def reduction_for(wrapped: nn.Module, model: nn.Module, device: torch.device) -> Reduction:
+def reduction_for(
+    wrapped: nn.Module, model: nn.Module, topology: Topology, device: torch.device
+) -> Reduction | None:
+    if topology.size == 1:
+        return None
     kind = DataParallel if isinstance(wrapped, CoreDDP) else Reduction
-    return kind(wrapped, model, device)
+    return kind(wrapped, model, topology, device)
+
+
+def _reduced_by(wrapped: nn.Module, model: nn.Module) -> list[Tensor]:
+    """The parameters whose gradients the wrapper sums. DDP settles that once, when it is made."""
+    if not isinstance(wrapped, DistributedDataParallel):
+        return list(model.parameters())
+    named, ignored = model.named_parameters(), wrapped.parameters_to_ignore
+    return [
+        parameter for name, parameter in named if parameter.requires_grad and name not in ignored
+    ]
+
+
+@contextmanager
+def _without_hooks(parameter: Tensor) -> Iterator[None]:
+    """The user's hooks on a parameter expect a gradient, and a report to DDP has none."""
+    tables = filter(None, (parameter._backward_hooks, parameter._post_accumulate_grad_hooks))
+    kept = [(table, dict(table)) for table in tables]
+    for table, _ in kept:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in kept:
+            table.update(hooks)
 
 
 class _NoGradient(torch.autograd.Function):
@@ -219,7 +250,7 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, parameter: Tensor) -> Tensor:
-        return parameter.new_zeros(())
+        return torch.zeros((), device=parameter.device)
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> None:

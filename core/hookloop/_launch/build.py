@@ -11,9 +11,11 @@ import attrs
 import torch
 from torch import nn
 
+from hookloop._checkpoints.attributes import EpochAttributes
 from hookloop._checkpoints.form_table import FormTable
 from hookloop._checkpoints.model import ModelState
 from hookloop._checkpoints.optimizers import OptimizerState
+from hookloop._checkpoints.outside import OutsideParameters
 from hookloop._checkpoints.plugins import PluginStates
 from hookloop._checkpoints.state import RunState
 from hookloop._data.feed import Feed
@@ -29,6 +31,7 @@ from hookloop._loop.batches import Batches
 from hookloop._loop.closure import Closure
 from hookloop._loop.evaluation import Evaluator
 from hookloop._loop.events import Events, places_to_seed
+from hookloop._loop.footprint import Footprint
 from hookloop._loop.forward import Forward
 from hookloop._loop.loop import Loop
 from hookloop._loop.owners import Owners
@@ -36,12 +39,15 @@ from hookloop._loop.rescue import Rescue
 from hookloop._loop.row_writer import RowWriter
 from hookloop._loop.saver import Saver
 from hookloop._loop.step import Step
-from hookloop._loop.transaction import Transaction, WeightWatch
+from hookloop._loop.transaction import Transaction
+from hookloop._model.buffers import Buffers
 from hookloop._model.build import build_model
-from hookloop._model.modules import require_module
+from hookloop._model.modules import of_classes, require_module
+from hookloop._model.recomputation import RecomputedForward
 from hookloop._optim.checks import checked_optimizers, checked_scheduler, may_draw, needs_closure
+from hookloop._optim.mistakes import Mistakes
 from hookloop._optim.rates import Rates
-from hookloop._optim.untrained import UntrainedParameters
+from hookloop._optim.scheduling import Schedule
 from hookloop._optim.update import Update
 from hookloop._plugins.registry import Hooks
 
@@ -56,9 +62,9 @@ class Job:
     batches: Batches
     forward: Forward
     update: Update
-    weights: WeightWatch
+    footprint: Footprint
+    attributes: EpochAttributes
     evaluator: Evaluator
-    defaults: LoopDefaults
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -71,6 +77,8 @@ class Builder:
     _randomness: Randomness
     _saves: bool
     """Whether this launch will store checkpoints."""
+    _at_end: Callable[[Callable[[], object]], None]
+    """Takes a clean-up that must run when the launch ends."""
 
     def job(self) -> Job:
         """Builds the data, the model and the optimizers, in that order."""
@@ -79,7 +87,7 @@ class Builder:
         sources = self._sources()
         model = self._model()
         wrapped = require_module(hooks.parallelize(model=model), "parallelize")
-        reduction = reduction_for(wrapped, model, device) if own.topology.size > 1 else None
+        reduction = reduction_for(wrapped, model, own.topology, device)
         if options.compile:
             wrapped = require_module(torch.compile(wrapped), "torch.compile")
         optimizers = checked_optimizers(hooks.build_optimizer(model=model), own.topology.size)
@@ -90,11 +98,14 @@ class Builder:
             split: Feed(split, source, device, own.topology, lock_step=lock_step)
             for split, source in sources.items()
         }
+        for feed in feeds.values():
+            self._at_end(feed.close)
         seeded = places_to_seed(
             self._recipe.registry, optimizers_draw=any(map(may_draw, optimizers))
         )
         events = Events(hooks, seeded, randomness, own.position, own.activity)
-        own.setup.update = update = self._update(model, events, reduction)
+        update = self._update(model, events, reduction)
+        own.setup.update = update.result
         needing_closure = list(filter(needs_closure, optimizers))
         batches = Batches(
             hooks,
@@ -105,8 +116,10 @@ class Builder:
             own.topology,
             keep=bool(needing_closure),
         )
-        forward = Forward(wrapped, options.precision, device, hooks, randomness, own.metrics)
-        weights = WeightWatch(update.gradients.parameters if self._saves else tuple)
+        forward = Forward(
+            wrapped, Buffers(model), options.precision, device, hooks, randomness, own.metrics
+        )
+        footprint = Footprint(model, optimizers, self._recipe.registry, enabled=self._rescues)
         evaluator = Evaluator(
             model=model,
             feeds=feeds,
@@ -119,7 +132,7 @@ class Builder:
             activity=own.activity,
             metrics=own.metrics,
             rows=own.rows,
-            weights=weights,
+            footprint=footprint,
         )
         closure = Closure(
             batches=batches,
@@ -138,6 +151,7 @@ class Builder:
             activity=own.activity,
             topology=own.topology,
         )
+        self._at_end(self._recipe.registry.add_defaults(defaults))
         return Job(
             model=model,
             feeds=feeds,
@@ -145,9 +159,28 @@ class Builder:
             batches=batches,
             forward=forward,
             update=update,
-            weights=weights,
+            footprint=footprint,
+            attributes=self._attributes(model, sources["train"]),
             evaluator=evaluator,
-            defaults=defaults,
+        )
+
+    @property
+    def _rescues(self) -> bool:
+        """A save needs every rank, and no collective may follow a failure."""
+        return self._saves and self._owners.topology.size == 1
+
+    @property
+    def _plugins(self) -> dict[str, object]:
+        return {plugin.name: plugin.instance for plugin in self._recipe.registry.plugins}
+
+    def _attributes(self, model: nn.Module, source: Source) -> EpochAttributes:
+        registry = self._recipe.registry
+        if not registry.may_steer("on_epoch_start", "on_epoch_end"):
+            return EpochAttributes({}, watch=False)
+        steering = (plugin for plugin in registry.plugins if not plugin.observes)
+        stateless = {plugin.name: plugin.instance for plugin in steering if not plugin.has_state}
+        return EpochAttributes(
+            {**stateless, "model": model, "data": source.data}, watch=self._saves
         )
 
     def _sources(self) -> dict[str, Source]:
@@ -168,23 +201,30 @@ class Builder:
         own.activity.enter("setup")
         self._randomness.seed_for_building()
         device = None if shards_model(options, own.topology) else own.setup.device
-        own.setup.model = build_model(self._hooks.build_model, options, device)
-        return own.setup.model
+        own.setup.model = model = build_model(self._hooks.build_model, options, device)
+        classes = options.activation_checkpointing
+        for module in of_classes(model, classes, "train.activation_checkpointing"):
+            self._at_end(RecomputedForward(module, own.metrics.muted).remove)
+        return model
 
     def _update(self, model: nn.Module, events: Events, reduction: Reduction | None) -> Update:
         own, hooks, optimizers = self._owners, self._hooks, self._owners.setup.optimizers
-        schedulers = [
-            checked_scheduler(hooks.build_scheduler(optimizer=each), own.position.total_steps)
-            for each in optimizers
-        ]
+        speaks, schedules = own.topology.rank == 0, []
+        for optimizer in optimizers:
+            scheduler = hooks.build_scheduler(optimizer=optimizer)
+            scheduler = checked_scheduler(scheduler, own.position.total_steps)
+            schedules.append(Schedule(optimizer, scheduler, speaks=speaks))
+        mistakes = Mistakes(model, optimizers, self._plugins, speaks=speaks)
+        self._at_end(mistakes.close)
         return Update(
             model,
             optimizers,
-            Rates(optimizers, schedulers),
+            Rates(schedules),
             self._recipe.config.train,
             backward=hooks.backward,
             optimizer_step=functools.partial(events.fire, "optimizer_step"),
             plugins_steer=self._recipe.registry.may_steer("on_gradients"),
+            mistakes=mistakes,
             reduction=reduction,
             metrics=own.metrics,
             topology=own.topology,
@@ -196,7 +236,7 @@ class Builder:
         maths = maths_of(recipe, with_defaults=False) | feed.source.fixed_facts()
         if feed.source.shards_itself:
             maths["the ranks, over which the data shards itself"] = own.topology.data_size
-        pairs = zip(own.setup.optimizers, job.update.rates.schedulers, strict=True)
+        outside, schedules = OutsideParameters(self._plugins), job.update.rates.schedules
         return RunState(
             position=own.position,
             requests=own.requests,
@@ -206,8 +246,9 @@ class Builder:
             feed=feed,
             data=feed.source.data,
             plugins=PluginStates(recipe.registry, job.model),
+            attributes=job.attributes,
             model=ModelState(job.model),
-            optimizers=[OptimizerState(job.model, *pair) for pair in pairs],
+            optimizers=[OptimizerState(job.model, schedule, outside) for schedule in schedules],
             forms=FormTable(own.setup.device, speaks=own.topology.rank == 0),
             config=recipe.config.to_dict(),
             maths=maths,
@@ -225,7 +266,14 @@ class Builder:
         stored = state if self._saves else None
         saver = Saver(stored, self._hooks, position, requests, own.rows, activity, own.topology)
         transaction = Transaction(
-            position, requests, own.metrics, own.rows, feed, job.batches, job.weights
+            position=position,
+            requests=requests,
+            metrics=own.metrics,
+            rows=own.rows,
+            feed=feed,
+            batches=job.batches,
+            update=job.update,
+            footprint=job.footprint,
         )
         step = Step(
             feed=feed,
@@ -236,13 +284,14 @@ class Builder:
             requests=requests,
             position=position,
             activity=activity,
+            footprint=job.footprint,
         )
         row_writer = RowWriter(
             append=append_row,
             metrics=own.metrics,
             rows=own.rows,
             rates=job.update.rates,
-            untrained=UntrainedParameters(job.model, speaks=own.topology.rank == 0),
+            mistakes=job.update.mistakes,
             events=job.events,
             position=position,
             activity=activity,
@@ -258,16 +307,17 @@ class Builder:
             evaluator=job.evaluator,
             row_writer=row_writer,
             saver=saver,
+            attributes=job.attributes,
         )
         rescue = Rescue(
-            enabled=self._saves and own.topology.size == 1,
+            enabled=self._rescues,
             model=job.model,
             registry=self._recipe.registry,
             position=position,
             requests=requests,
             activity=activity,
             transaction=transaction,
-            weights=job.weights,
+            footprint=job.footprint,
             saver=saver,
         )
         return loop, rescue

@@ -131,15 +131,12 @@ class Launch:
             hooks=self._hooks,
             randomness=self._randomness,
             saves=saves,
+            at_end=self._lifetime.at_end,
         )
 
     def _start(self, builder: Builder) -> Job:
         self._hooks.on_run_start()
-        job = builder.job()
-        self._recipe.registry.add_defaults(job.defaults)
-        for feed in job.feeds.values():
-            self._lifetime.at_end(feed.close)
-        return job
+        return builder.job()
 
     def _ending(self, *, finished: bool) -> Ending:
         requests = self._owners.requests

@@ -9,6 +9,7 @@ import torch
 from hookloop._data.randomness import Randomness
 from hookloop._distributed.watchdog import Watchdog
 from hookloop._launch.signals import Signals
+from hookloop._launch.threads import warning_of_other_threads
 from hookloop._loop.owners import Owners
 from hookloop._loop.rescue import Rescue
 from hookloop._plugins.guards import Guards
@@ -37,6 +38,7 @@ class Lifetime:
         topology, watchdog = self._owners.topology, None
         with ExitStack() as stack:
             stack.enter_context(self._signals.installed())
+            stack.enter_context(warning_of_other_threads())
             stack.enter_context(self._randomness.preserved())
             stack.enter_context(torch.enable_grad())
             if topology.size > 1:

@@ -51,4 +51,6 @@ def restore(saved: Mapping[str, Any], state: RunState, owners: Owners, feed: Fee
         position.reopen_step()
     position.note_data(any_left=owners.requests.agree(has_data=feed.has_data))
     position.count_steps(owners.topology.gather((feed.source.steps_left({}), feed.steps_left())))
-    state.load_plugins_and_optimizers(saved)
+    earlier = settings_of(saved)
+    changed = earlier["maths"] != state.maths or earlier["total_steps"] != position.total_steps
+    state.load_plugins_and_optimizers(saved, changed=changed)

@@ -11,7 +11,7 @@ from hookloop._optim.gradients import Gradients
 
 @attrs.frozen(kw_only=True, eq=False)
 class Closure:
-    """Owns the repeat of a step's passes: same batches, same draws, no events and no metrics."""
+    """Owns the repeat of a step's passes: the same batches and draws, and no other effect."""
 
     _batches: Batches
     _forward: Forward
@@ -24,10 +24,9 @@ class Closure:
         """Returns the loss at the current weights, and leaves its clipped gradient."""
         gradients = self._gradients
         gradients.clear()
-        with self._metrics.muted():
-            for batch in self._batches.again():
-                with gradients.accumulating(sync=batch.is_last):
-                    gradients.backward(self._forward(batch)["loss"])
+        for batch in self._batches.again():
+            with gradients.accumulating(sync=batch.is_last), self._metrics.muted():
+                gradients.backward(self._forward.without_trace(batch))
         gradients.reduce()
         if not gradients.finite:
             step = self._position.step + 1

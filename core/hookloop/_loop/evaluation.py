@@ -14,10 +14,10 @@ from hookloop._data.randomness import Randomness
 from hookloop._loop.activity import Activity
 from hookloop._loop.batches import Batches
 from hookloop._loop.events import Events
+from hookloop._loop.footprint import Footprint
 from hookloop._loop.forward import Forward
 from hookloop._loop.position import Position
 from hookloop._loop.requests import Requests
-from hookloop._loop.transaction import WeightWatch
 from hookloop._metrics.metrics import Metrics
 from hookloop._metrics.rows import Rows
 
@@ -37,7 +37,7 @@ class Evaluator:
     _activity: Activity
     _metrics: Metrics
     _rows: Rows
-    _weights: WeightWatch
+    _footprint: Footprint
 
     def evaluate_all(self, kind: str) -> bool:
         """Scores the splits of "val" or "test" that this step lacks. False after a pause."""
@@ -46,7 +46,7 @@ class Evaluator:
             if split.partition("/")[0] == kind and split not in position.evaluated:
                 if self._requests.pause is None:
                     activity.enter("evaluation")
-                    self._weights.mark()
+                    self._footprint.mark_evaluation()
                     with self._randomness.preserved(), activity.evaluating(split):
                         self._events.hooks.evaluate(split=split)
                     activity.enter("events")

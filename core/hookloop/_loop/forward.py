@@ -7,6 +7,7 @@ from hookloop._data.randomness import Randomness
 from hookloop._loop.batches import Batch
 from hookloop._metrics.mean import Mean, read_result
 from hookloop._metrics.metrics import Metrics
+from hookloop._model.buffers import Buffers
 from hookloop._plugins.registry import Hooks
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -18,6 +19,7 @@ class Forward:
     def __init__(
         self,
         model: nn.Module,
+        buffers: Buffers,
         precision: str,
         device: torch.device,
         hooks: Hooks,
@@ -25,6 +27,7 @@ class Forward:
         metrics: Metrics,
     ) -> None:
         self.model = model
+        self._buffers = buffers
         self._dtype = _AUTOCAST.get(precision)
         self._device = device
         self._hooks = hooks
@@ -34,11 +37,15 @@ class Forward:
     def __call__(self, batch: Batch) -> dict[str, Mean]:
         """Returns the loss and the other entries, each with its weight, and records them."""
         if batch.is_padding:
-            with self._metrics.muted():
-                return {"loss": Mean(self._compute_loss(batch)["loss"].value, 0)}
+            return {"loss": Mean(self.without_trace(batch).value, 0)}
         losses = self._compute_loss(batch)
         self._metrics.add_batch(losses, batch.samples)
         return losses
+
+    def without_trace(self, batch: Batch) -> Mean:
+        """Returns the loss of a pass that changes no metric and no buffer."""
+        with self._metrics.muted(), self._buffers.set_aside():
+            return self._compute_loss(batch)["loss"]
 
     def _compute_loss(self, batch: Batch) -> dict[str, Mean]:
         self._randomness.set(batch.seed)

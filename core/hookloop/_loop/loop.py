@@ -2,6 +2,7 @@
 
 import attrs
 
+from hookloop._checkpoints.attributes import EpochAttributes
 from hookloop._config.schema import Config
 from hookloop._data.feed import Feed
 from hookloop._loop.evaluation import Evaluator
@@ -28,11 +29,13 @@ class Loop:
     _evaluator: Evaluator
     _row_writer: RowWriter
     _saver: Saver
+    _attributes: EpochAttributes
 
     def train(self) -> bool:
         """Runs to the end and returns True, or to a pause and returns False."""
         events, position, requests = self._events, self._position, self._requests
         events.fire("on_train_start")
+        self._attributes.finish_resuming()
         self._saver.start()
         self._agree()
         if not position.step_finished:  # The last launch paused in a validation.
@@ -40,8 +43,7 @@ class Loop:
 
         while not self.done() and requests.pause is None:
             if not position.epoch_started:
-                events.fire("on_epoch_start")
-                position.start_epoch()
+                self._start_epoch()
             with self._transaction:
                 events.fire("on_step_start")
                 self._step.train()
@@ -95,8 +97,14 @@ class Loop:
             self._row_writer.write()
         return True
 
+    def _start_epoch(self) -> None:
+        with self._attributes.watching():
+            self._events.fire("on_epoch_start")
+        self._position.start_epoch()
+
     def _end_epoch(self) -> None:
-        self._events.fire("on_epoch_end")
+        with self._attributes.watching():
+            self._events.fire("on_epoch_end")
         self._row_writer.write()  # What that event has logged belongs to this step.
         self._position.next_epoch()
         self._feed.next_epoch()

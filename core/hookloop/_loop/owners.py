@@ -13,7 +13,7 @@ from hookloop._loop.position import Position
 from hookloop._loop.requests import Requests
 from hookloop._metrics.metrics import Metrics
 from hookloop._metrics.rows import Rows
-from hookloop._optim.update import Update
+from hookloop._optim.update import UpdateResult
 
 
 @attrs.define(eq=False)
@@ -24,7 +24,7 @@ class Setup:
     device: torch.device
     model: nn.Module | None = None
     optimizers: tuple[Optimizer, ...] = ()
-    update: Update | None = None
+    update: UpdateResult = attrs.field(factory=UpdateResult)
 
 
 @attrs.frozen(kw_only=True, eq=False)

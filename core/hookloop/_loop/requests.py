@@ -27,6 +27,9 @@ class Requests:
         self._save_asked = False
         self._skip_asked: str | None = None
         self._skip_is_open = False
+        self._skipped_alone = False
+        """Whether this rank has skipped the last update without asking the others."""
+        self._lr_scale_before_step = 1.0
         self._plugins_may_skip = plugins_may_skip
         self._topology = topology
 
@@ -50,14 +53,18 @@ class Requests:
             raise ValueError(f"run.lr_scale must be finite and not negative, not {factor}.")
         self.lr_scale = float(factor)
 
-    def allow_skip(self) -> None:
-        self._skip_is_open = True
+    def begin_step(self) -> None:
+        self._skip_is_open, self._lr_scale_before_step = True, self.lr_scale
+
+    def roll_back(self) -> None:
+        self.lr_scale = self._lr_scale_before_step
 
     def agree_on_skip(self) -> str | None:
         """Returns the reason, if any rank wants the update skipped. Asking later is an error."""
         reason, self._skip_asked, self._skip_is_open = self._skip_asked, None, False
         if self._plugins_may_skip and any(self._topology.maximum([reason is not None])):
             return self._topology.first(reason)
+        self._skipped_alone = reason is not None
         return reason
 
     def agree(self, *, has_data: bool) -> bool:
@@ -66,7 +73,13 @@ class Requests:
         The same collective carries `has_data`, and the result says whether any rank has.
         """
         asked = self.stop_asked is not None, self._pause_asked is not None, self._save_asked
-        stop, pause, save, any_data = self._topology.maximum((*asked, has_data))
+        flags = (*asked, has_data, self._skipped_alone, not self._skipped_alone)
+        stop, pause, save, any_data, some_skipped, some_updated = self._topology.maximum(flags)
+        if some_skipped and some_updated:
+            raise RuntimeError(
+                "only some ranks called run.skip_update, so their weights now differ. Call it in "
+                "on_gradients, where one rank's call holds for all."
+            )
         if save:
             self._save_asked, self.save = False, True
         if stop and self.stop is None:

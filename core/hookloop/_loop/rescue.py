@@ -7,15 +7,14 @@ import attrs
 from torch import nn
 
 from hookloop._loop.activity import Activity
+from hookloop._loop.footprint import BEFORE_FORWARD, BEFORE_UPDATE, Footprint
 from hookloop._loop.position import Position
 from hookloop._loop.requests import Requests
 from hookloop._loop.saver import Saver
-from hookloop._loop.transaction import Transaction, WeightWatch
+from hookloop._loop.transaction import Transaction
 from hookloop._model.buffers import Buffers
 from hookloop._plugins.registry import Registry
 
-_BEFORE_FORWARD = ("on_step_start", "fetch_batch")
-_BEFORE_UPDATE = ("on_batch_start", "compute_loss", "backward", "on_batch_end", "on_gradients")
 _NOT_REPEATED = ("on_step_end", "on_metrics")
 
 
@@ -31,7 +30,7 @@ class Rescue:
     _requests: Requests
     _activity: Activity
     _transaction: Transaction
-    _weights: WeightWatch
+    _footprint: Footprint
     _saver: Saver
 
     def is_possible(self) -> bool:
@@ -42,7 +41,7 @@ class Rescue:
         if self._position.training_over:
             return False
         if self._activity.phase in ("data", "evaluation"):
-            return self._weights.untouched() and not self._state_may_change_in("evaluate")
+            return not self._state_may_change_in("evaluate") and self._nothing_moved()
         return self._event_reached_all()
 
     def finish(self, *, save: bool) -> None:
@@ -57,12 +56,23 @@ class Rescue:
 
     def _step_left_no_trace(self) -> bool:
         activity = self._activity
-        if activity.phase == "optimizer" or not self._weights.untouched():
+        if activity.phase == "optimizer" or not self._nothing_moved():
+            return False
+        if not self._footprint.observers_untouched():
             return False
         if activity.phase in ("events", "data") and activity.batch_number == 0:
-            return not self._state_may_change_in(*_BEFORE_FORWARD)
-        has_buffers = bool(Buffers(self._model).current())
-        return not has_buffers and not self._state_may_change_in(*_BEFORE_FORWARD, *_BEFORE_UPDATE)
+            return not self._state_may_change_in(*BEFORE_FORWARD)
+        # A forward pass may write to any entry of the model's state that is no parameter.
+        has_extra_state = any(name.endswith("_extra_state") for name in self._model.state_dict())
+        if has_extra_state or Buffers(self._model).current():
+            return False
+        return not self._state_may_change_in(*BEFORE_FORWARD, *BEFORE_UPDATE)
+
+    def _nothing_moved(self) -> bool:
+        try:
+            return self._footprint.training_untouched()
+        except RuntimeError:  # The device may no longer answer.
+            return False
 
     def _state_may_change_in(self, *hooks: str) -> bool:
         return any(

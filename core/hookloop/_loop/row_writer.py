@@ -10,8 +10,8 @@ from hookloop._loop.events import Events
 from hookloop._loop.position import Position
 from hookloop._metrics.metrics import Metrics
 from hookloop._metrics.rows import Rows, join
+from hookloop._optim.mistakes import Mistakes
 from hookloop._optim.rates import Rates
-from hookloop._optim.untrained import UntrainedParameters
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -22,7 +22,7 @@ class RowWriter:
     _metrics: Metrics
     _rows: Rows
     _rates: Rates
-    _untrained: UntrainedParameters
+    _mistakes: Mistakes
     _events: Events
     _position: Position
     _activity: Activity
@@ -39,7 +39,7 @@ class RowWriter:
         self._events.seed("on_metrics")
         row = self._metrics.take_row(ends_epoch=position.epoch_over, written=self._rows.written)
         if not self.has_written:
-            self._untrained.check()
+            self._mistakes.check_between_steps()
             row = join(self._core_metrics(), row, "the loop", "the task or a plugin")
             hooks.derive_metrics(metrics=row)
         if row := self._rows.extend(position.step, row):

@@ -180,22 +180,22 @@ class Run:
     def loss(self) -> float | None:
         """The latest step's mean loss over all ranks, from `on_gradients` on. It is None for a
         step of weight zero."""
-        return update.loss if (update := self._setup.update) else None
+        return self._setup.update.loss
 
     @property
     def loss_scale(self) -> float:
         """What fp16 multiplied that loss by. Above 1, a non-finite gradient is only an overflow."""
-        return update.loss_scale if (update := self._setup.update) else 1.0
+        return self._setup.update.loss_scale
 
     @property
     def grad_norm(self) -> float | None:
         """The norm of the latest gradient, before clipping."""
-        return update.grad_norm if (update := self._setup.update) else None
+        return self._setup.update.grad_norm
 
     @property
     def updated(self) -> bool:
         """Whether the latest step changed the weights."""
-        return update.applied if (update := self._setup.update) else False
+        return self._setup.update.applied
 
     # Metrics
 
@@ -225,7 +225,8 @@ class Run:
         """
         plugin = self._guards.current
         source = "run.log" if plugin is None else f"run.log in '{plugin.name}'"
-        self._metrics.log(name, as_mean(name, value, 1.0), source)
+        if not self._guards.serves_observer():
+            self._metrics.log(name, as_mean(name, value, 1.0), source)
 
     def count(self, name: str, n: Tensor | float) -> None:
         """Adds to a counter, logged as `count/NAME`. It is ignored in evaluation.
@@ -235,7 +236,8 @@ class Run:
         check_scalar(name, n)
         if name in ("samples", "skipped_steps"):
             raise ValueError(f"core counts '{name}' itself. Use another name.")
-        self._metrics.count(name, n)
+        if not self._guards.serves_observer():
+            self._metrics.count(name, n)
 
     def collect(self, name: str, tensor: Tensor) -> None:
         """Gathers `tensor` along its first dimension over an evaluation split and all ranks.
@@ -243,7 +245,8 @@ class Run:
         For a metric that is no mean, such as AUROC: `derive_metrics` finds the whole in
         `run.collected[name]`. It is ignored in training.
         """
-        self._metrics.collect(name, tensor)
+        if not self._guards.serves_observer():
+            self._metrics.collect(name, tensor)
 
     # Requests
 

@@ -6,6 +6,7 @@ from hookloop._data.feed import Feed
 from hookloop._loop.activity import Activity
 from hookloop._loop.batches import Batch, Batches
 from hookloop._loop.events import Events
+from hookloop._loop.footprint import Footprint
 from hookloop._loop.forward import Forward
 from hookloop._loop.position import Position
 from hookloop._loop.requests import Requests
@@ -24,17 +25,20 @@ class Step:
     _requests: Requests
     _position: Position
     _activity: Activity
+    _footprint: Footprint
 
     def train(self) -> None:
         update, requests, activity = self._update, self._requests, self._activity
+        step = self._position.step + 1
         update.begin()
         for batch in self._batches.of_step(self._feed):
             self._accumulate(batch)
         update.reduce()  # The parameters now hold the gradient of the weighted mean loss.
         self._events.fire("on_gradients")
-        update.decide(self._position.step + 1, skip=requests.agree_on_skip())
+        update.decide(step, skip=requests.agree_on_skip())
+        self._footprint.before_update()
         activity.enter("optimizer", activity.batch)
-        update.apply(requests.lr_scale)
+        update.apply(step, requests.lr_scale)
 
     def _accumulate(self, batch: Batch) -> None:
         with self._update.accumulating(sync=batch.is_last):

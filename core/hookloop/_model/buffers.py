@@ -1,5 +1,8 @@
 """The buffers that a checkpoint holds, such as the statistics that batch norm keeps."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -28,6 +31,22 @@ class Buffers:
             for (module, name), buffer in zip(self._places, self.current(), strict=True)
             if buffer is not None and not is_lazy(buffer)
         ]
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Gives the model copies of its buffers, for a forward pass that must leave no trace."""
+        own = [
+            (module, name, buffer)
+            for (module, name), buffer in zip(self._places, self.current(), strict=True)
+            if buffer is not None and not is_lazy(buffer)
+        ]
+        for module, name, buffer in own:
+            setattr(module, name, buffer.detach().clone())
+        try:
+            yield
+        finally:
+            for module, name, buffer in own:
+                setattr(module, name, buffer)
 
     @torch.no_grad()
     def restore(self) -> None:

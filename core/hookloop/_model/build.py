@@ -8,7 +8,6 @@ from torch import nn
 
 from hookloop._config.schema import TrainOptions
 from hookloop._model.modules import is_meta, of_classes, require_module
-from hookloop._model.recomputation import recompute_in_backward
 
 
 def build_model(
@@ -21,9 +20,6 @@ def build_model(
         model.train()
     model.zero_grad()
     of_classes(model, options.shard, "train.shard")  # A wrong name fails on one rank too.
-    recomputed = options.activation_checkpointing
-    for module in of_classes(model, recomputed, "train.activation_checkpointing"):
-        recompute_in_backward(module)
     if device is not None and not is_meta(model):
         model.to(device)
     return model

@@ -1,21 +1,114 @@
 """Activation checkpointing: modules whose forward pass runs again in the backward pass."""
 
-import functools
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils.checkpoint import checkpoint
 
+_SMALL = 1 << 16
+"""A buffer with more elements is copied for each pass only if a pass has been seen to change it."""
 
-def recompute_in_backward(module: nn.Module) -> None:
-    # A wrapper module would change the names of the parameters.
-    module.forward = functools.partial(_recomputed, module)
+Place = tuple[nn.Module, str]
+Muting = Callable[[], AbstractContextManager[object]]
 
 
-def _recomputed(module: nn.Module, *args: object, **kwargs: object) -> object:
-    # Everything is passed by position, since torch keeps a device's random state only for the
-    # tensors that it finds there.
-    def forward(*values: object) -> object:
-        named = dict(zip(kwargs, values[len(args) :], strict=True))
-        return type(module).forward(module, *values[: len(args)], **named)
+class RecomputedForward:
+    """Stands in for one module's `forward`, and owns the knowledge of which buffers it changes.
 
-    return checkpoint(forward, *args, *kwargs.values(), use_reentrant=False)
+    The second pass must compute what the first did, and change nothing. So it runs on copies of
+    the buffers as the first pass found them, and what it logs or counts is dropped. A wrapper
+    module would have changed the names of the parameters.
+    """
+
+    def __init__(self, module: nn.Module, muted: Muting) -> None:
+        self._module = module
+        self._muted = muted
+        self._own_forward = vars(module).get("forward")
+        self._forward = module.forward
+        self._constant: set[Place] = set()
+        self._changing: set[Place] = set()
+        module.forward = self
+
+    def remove(self) -> None:
+        if vars(self._module).get("forward") is self:
+            del self._module.forward
+            if self._own_forward is not None:
+                self._module.forward = self._own_forward
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model, such as an average of it, gets the plain `forward`."""
+        return operator.getitem, ([self._forward], 0)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        # Everything is passed by position, since torch keeps a device's random state only for the
+        # tensors that it finds there.
+        def forward(*values: object) -> object:
+            named = dict(zip(kwargs, values[len(args) :], strict=True))
+            return self._forward(*values[: len(args)], **named)
+
+        if not torch.is_grad_enabled():
+            return self._forward(*args, **kwargs)
+        if torch.compiler.is_compiling() and next(self._module.buffers(), None) is None:
+            return checkpoint(forward, *args, *kwargs.values(), use_reentrant=False)
+        return self._eagerly(forward, *args, *kwargs.values())
+
+    def _eagerly(self, forward: Callable[..., object], *values: object) -> object:
+        before = self._copy_buffers()
+        result = checkpoint(
+            forward,
+            *values,
+            use_reentrant=False,
+            context_fn=lambda: (nullcontext(), _Reusable(lambda: self._repeating(before))),
+        )
+        if self._module.training:
+            self._learn_from(before)
+        return result
+
+    def _copy_buffers(self) -> dict[Place, Tensor]:
+        return {
+            (owner, name): buffer.detach().clone()
+            for owner in self._module.modules()
+            for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False)
+            if (owner, name) not in self._constant and not is_lazy(buffer)
+        }
+
+    def _learn_from(self, before: dict[Place, Tensor]) -> None:
+        for place, copy in list(before.items()):
+            if copy.numel() > _SMALL and place not in self._changing:
+                now = getattr(*place)
+                is_same = now is not None and (copy.is_sparse or torch.equal(now, copy))
+                (self._constant if is_same else self._changing).add(place)
+                if is_same:
+                    del before[place]
+
+    @contextmanager
+    def _repeating(self, before: dict[Place, Tensor]) -> Iterator[None]:
+        now = {place: getattr(*place) for place in before}
+        for (owner, name), copy in before.items():
+            setattr(owner, name, copy.clone())
+        try:
+            with self._muted():
+                yield
+        finally:
+            for (owner, name), buffer in now.items():
+                setattr(owner, name, buffer)
+
+
+class _Reusable:
+    """A context that can be entered again, as a graph that goes backward twice requires."""
+
+    def __init__(self, make: Muting) -> None:
+        self._make = make
+        self._open: list[AbstractContextManager[object]] = []
+
+    def __enter__(self) -> None:
+        self._open.append(self._make())
+        self._open[-1].__enter__()
+
+    def __exit__(self, *error: Any) -> bool | None:
+        return self._open.pop().__exit__(*error)

@@ -1,25 +1,21 @@
 """The learning rates of some optimizers: their schedulers, and `run.lr_scale` on top."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from hookloop._metrics.sums import keep
+from hookloop._optim.scheduling import Schedule
 
 
 class Rates:
-    """Owns each optimizer's scheduler, and the record of the rates that the last update used."""
+    """Owns each optimizer's schedule, and the record of the rates that the last update used."""
 
-    def __init__(
-        self, optimizers: Sequence[Optimizer], schedulers: Sequence[LRScheduler | None]
-    ) -> None:
-        self.schedulers = tuple(schedulers)
+    def __init__(self, schedules: Sequence[Schedule]) -> None:
+        self.schedules = schedules
         self.used: Mapping[str, Tensor | float] = {}
         """By metric name. After a skipped update, they are the rates that it would have used."""
-        self._optimizers = optimizers
+        self._optimizers = [schedule.optimizer for schedule in schedules]
 
     def use(self, scale: float, step_optimizers: Callable[[], object] | None) -> None:
         """The rates are scaled for the update only, as many schedulers build on the last rate."""
@@ -37,12 +33,9 @@ class Rates:
             for group, rate in scheduled:
                 group["lr"] = rate
 
-    def advance(self, *, updated: bool) -> None:
-        for scheduler in filter(None, self.schedulers):
-            if updated:
-                scheduler.step()
-            else:
-                step_quietly(scheduler)
+    def advance(self, step: int, *, updated: bool) -> None:
+        for schedule in self.schedules:
+            schedule.advance(step, updated=updated)
 
     def _by_name(self) -> dict[str, Tensor | float]:
         rates: dict[str, Tensor | float] = {}
@@ -59,9 +52,3 @@ class Rates:
 
     def load_state_dict(self, state: Mapping[str, float]) -> None:
         self.used = state
-
-
-def step_quietly(scheduler: LRScheduler) -> None:
-    with warnings.catch_warnings():  # torch takes a step with no update before it for a mistake
-        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-        scheduler.step()

@@ -120,18 +120,31 @@ BUILT_IN = {
 class FactorScheduler(LRScheduler):
     """Its rates follow from the step alone, so a resumed run can take on a new schedule."""
 
-    def __init__(self, optimizer: Optimizer, factor: Callable[[int], float]) -> None:
+    def __init__(
+        self, optimizer: Optimizer, factor: Factor, total_steps: Callable[[], int | None]
+    ) -> None:
+        self.is_flat = factor == Constant()
+        """Whether it is the default, which is no schedule at all."""
         self._factor = factor
+        self._total_steps = total_steps
         super().__init__(optimizer)
 
-    def get_lr(self) -> list[Any]:
-        factor = self._factor(self.last_epoch)
+    def may_rise(self) -> bool:
+        ahead = self._factor(self.last_epoch + 1, self._total_steps())
+        return ahead > self.factor() or isinstance(self._factor, CosineRestarts)
+
+    def factor(self) -> float:
+        factor = self._factor(self.last_epoch, self._total_steps())
         if not 0 <= factor < math.inf:
             raise ValueError(
                 f"the schedule gave the factor {factor} for step {self.last_epoch + 1}."
             )
-        groups = self.optimizer.param_groups  # a plugin may have added one since the start
-        return [group.setdefault("initial_lr", group["lr"]) * factor for group in groups]
+        return factor
+
+    def get_lr(self) -> list[Any]:
+        """A group that has only just been added has no base rate yet, and keeps its rate."""
+        factor, groups = self.factor(), self.optimizer.param_groups
+        return [g["initial_lr"] * factor if "initial_lr" in g else g["lr"] for g in groups]
 
     def seek(self, step: int) -> None:
         self.last_epoch = step
@@ -197,7 +210,7 @@ class ScheduleRecipe:
     def build(self, optimizer: Optimizer, total_steps: Callable[[], int | None]) -> LRScheduler:
         if (factor := self._factor) is None:
             return self._build_class(optimizer, total_steps())
-        return FactorScheduler(optimizer, lambda step: factor(step, total_steps()))
+        return FactorScheduler(optimizer, factor, total_steps)
 
     def _build_class(self, optimizer: Optimizer, total_steps: int | None) -> LRScheduler:
         given = self._options

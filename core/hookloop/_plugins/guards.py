@@ -41,6 +41,14 @@ class Guards:
         """The plugin whose code is running."""
         return self.calls[-1].plugin if self.calls else None
 
+    def serves_observer(self) -> bool:
+        """Whether the running code is a loss that an observer has asked for, outside the loop."""
+        if len(self.calls) < 2:
+            return False
+        hooks = [call.hook for call in self.calls]
+        first = hooks.index("compute_loss", 1) if "compute_loss" in hooks[1:] else 0
+        return any(call.plugin.observes for call in self.calls[:first])
+
     def plain(self, plugin: Plugin, hook: str, function: Callable[..., Any]) -> Callable[..., Any]:
         call, calls = Call(plugin, hook), self.calls
 

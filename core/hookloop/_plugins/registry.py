@@ -76,6 +76,11 @@ class Registry:
             for plugin in reversed(plugins):  # pluggy calls the last one registered first
                 self._register(plugin)
 
+    def __del__(self) -> None:
+        # pluggy's manager refers to itself, and would keep the plugins alive until a collection.
+        for holder in self._manager.get_plugins():
+            self._manager.unregister(holder)
+
     def _add_hookspecs(self, plugin: Plugin, problems: Problems) -> None:
         for method in plugin.methods():
             if method.options and method.hook == "add_hookspecs":
@@ -107,17 +112,14 @@ class Registry:
             setattr(holder, method.name, guard)
         self._manager.register(holder, plugin.name)
 
-    def add_defaults(self, defaults: object) -> object:
-        """Registers those of core's work hooks that no plugin replaces, and returns a handle."""
+    def add_defaults(self, defaults: object) -> Callable[[], object]:
+        """Registers core's work hooks that no plugin replaces, and returns what undoes that."""
         holder = _Holder()
         for name in self.specs:
             if hasattr(defaults, name) and not self.replaces(name):
                 setattr(holder, name, getattr(defaults, name))
         self._manager.register(holder, f"{CORE} {type(defaults).__name__}")
-        return holder
-
-    def remove_defaults(self, handle: object) -> None:
-        self._manager.unregister(handle)
+        return functools.partial(self._manager.unregister, holder)
 
     def bind(self, run: object) -> Hooks:
         hooks = Hooks(self.guards)

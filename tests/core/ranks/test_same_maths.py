@@ -1,6 +1,7 @@
 """Any number of ranks, under either strategy, trains as one plain loop does."""
 
 import itertools
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -223,16 +224,64 @@ def test_what_plugins_draw_outside_a_batch_is_the_same_on_every_rank():
     assert on_ranks(2, job) == [job()] * 2
 
 
-def test_a_parameter_that_ddp_does_not_know_is_an_error_not_a_drift():
+def unfrozen_later():
+    def unfreeze(run):
+        if run.step == 1:
+            run.optimizers[0].add_param_group({"params": run.model[0].requires_grad_().weight})
+            run.model[0].bias.requires_grad_(False)
+
+    return prepared(lambda model: model[0].requires_grad_(False), on_step_end=unfreeze)
+
+
+def prepared(change, **hooks):
+    def build_model():
+        change(model := (yield))
+        return model
+
+    return plugin(build_model=build_model, **hooks)
+
+
+def add_hooks(model):
+    model[0].weight.register_hook(lambda gradient: gradient.tril())
+    model[0].bias.register_post_accumulate_grad_hook(
+        lambda bias: setattr(bias, "seen", bias.grad.sum())
+    )
+
+
+def add_complex_gain(model):
+    model.gain = nn.Parameter(torch.randn(1, dtype=torch.cfloat))
+    model.register_forward_hook(lambda module, _, output: (output * module.gain).real)
+
+
+def tell_ddp_to_ignore(model):
+    model._ddp_params_and_buffers_to_ignore = ["0.bias"]
+
+
+@pytest.mark.parametrize(
+    "idiom",
+    [
+        unfrozen_later,
+        *(partial(prepared, f) for f in (add_hooks, add_complex_gain, tell_ddp_to_ignore)),
+    ],
+)
+def test_what_plain_ddp_trains_comes_out_as_on_one_rank(idiom):
     def job():
-        def unfreeze(run):
-            run.optimizers[0].add_param_group({"params": run.model.embed.requires_grad_().weight})
+        options = {
+            "batch_size": 9,
+            "micro_batch_size": 2,
+            "sections": {"optimizer": {"use": "sgd", "lr": 0.1}},
+        }
+        return whole_weights(train(None, idiom(), steps=4, **options))
 
-        train(
-            Tagging(frozen=True, unlabelled=frozenset()), plugin(on_train_start=unfreeze), steps=1
-        )
+    first, second = on_ranks(2, job)
+    assert torch.equal(first, second)
+    torch.testing.assert_close(first, job(), rtol=0, atol=1e-5)
 
-    assert all("freeze it in on_train_start" in o.trace for o in outcomes_on_ranks(2, job))
+
+def test_a_skip_that_only_one_rank_makes_outside_on_gradients_is_an_error_not_a_drift():
+    skipper = plugin(on_batch_end=lambda run: run.skip_update("odd") if run.rank else None)
+    outcomes = outcomes_on_ranks(2, lambda: train(None, skipper, steps=2))
+    assert all("only some ranks called run.skip_update" in outcome.trace for outcome in outcomes)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -1,0 +1,116 @@
+"""Tells whether a step or an evaluation that failed has changed what a checkpoint holds."""
+
+import marshal
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hookloop._model.modules import tensors_of
+from hookloop._plugins.registry import Registry
+
+BEFORE_FORWARD = ("on_step_start", "fetch_batch")
+BEFORE_UPDATE = ("on_batch_start", "compute_loss", "backward", "on_batch_end", "on_gradients")
+
+_TRIAL_STEPS = 2
+_MAX_STATE_BYTES = 1 << 14
+_MEASURABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Footprint:
+    """Owns a mark of the state as it was when the step or the evaluation began.
+
+    The quick mark is the trained parameters' version counters. A write through `.data` gets past
+    those, so a thorough mark also has each tensor's norm, what is frozen, and the optimizers'
+    settings. It is taken in a launch's first steps, and after them only where something may
+    write before the update: a plugin, or a forward pass that was seen to do so in those steps.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        registry: Registry,
+        *,
+        enabled: bool,
+    ) -> None:
+        self._model = model
+        self._optimizers = optimizers
+        self._enabled = enabled
+        listeners = [
+            plugin
+            for hook in (*BEFORE_FORWARD, *BEFORE_UPDATE)
+            for plugin in registry.implementers(hook)
+            if (plugin.name, hook) != ("task", "compute_loss")
+        ]
+        self._thorough = any(not plugin.observes for plugin in listeners)
+        self._observers = [p for p in dict.fromkeys(listeners) if p.observes and p.has_state]
+        self._trials_left = _TRIAL_STEPS if enabled else 0
+        self._versions = 0
+        self._details: tuple[list[Tensor], list[Any]] | None = None
+        self._states: list[bytes] | None = []
+        """The state of each observer that hears of the step, or None if it is too large."""
+
+    def mark_step(self) -> None:
+        if self._enabled:
+            self._mark(thorough=self._thorough or self._trials_left > 0)
+            if self._observers and self._states is not None:
+                self._states = self._observers_states()
+
+    def mark_evaluation(self) -> None:
+        if self._enabled:
+            self._mark(thorough=True)
+
+    def _mark(self, *, thorough: bool) -> None:
+        self._versions = self._sum_of_versions()
+        self._details = self._describe() if thorough else None
+
+    def before_update(self) -> None:
+        """Learns from a launch's first steps whether their passes write to the weights."""
+        if self._trials_left:
+            self._trials_left -= 1
+            # With buffers, no step whose forward pass has begun is saved anyway.
+            if not self._thorough and next(self._model.buffers(), None) is None:
+                self._thorough = not self.training_untouched()
+
+    def training_untouched(self) -> bool:
+        if self._versions != self._sum_of_versions():
+            return False
+        if self._details is None:
+            return True
+        (norms, facts), (old_norms, old_facts) = self._describe(), self._details
+        return facts == old_facts and all(map(torch.equal, norms, old_norms))
+
+    def observers_untouched(self) -> bool:
+        return self._states is not None and self._states == self._observers_states()
+
+    def _trained(self) -> list[Tensor]:
+        return [
+            p for each in self._optimizers for group in each.param_groups for p in group["params"]
+        ]
+
+    def _sum_of_versions(self) -> int:
+        return sum([parameter._version for parameter in self._trained()])
+
+    @torch.no_grad()
+    def _describe(self) -> tuple[list[Tensor], list[Any]]:
+        tensors = dict.fromkeys([*tensors_of(self._model), *self._trained()])
+        plain = [t for t in tensors if type(t) in (Tensor, nn.Parameter) and not t.is_inference()]
+        measured = [t for t in plain if t.dtype in _MEASURABLE and t.layout == torch.strided]
+        facts: list[Any] = [(t._version, t.requires_grad) for t in plain]
+        facts += [module.training for module in self._model.modules()]
+        facts += [
+            {key: value for key, value in group.items() if isinstance(value, int | float | str)}
+            for optimizer in self._optimizers
+            for group in optimizer.param_groups
+        ]
+        return list(torch._foreach_norm(measured)) if measured else [], facts
+
+    def _observers_states(self) -> list[bytes] | None:
+        try:  # marshal takes only plain values, and takes them in microseconds.
+            states = [marshal.dumps(each.instance.state_dict(), 2) for each in self._observers]
+        except Exception:  # A state_dict that fails is reported when it is saved.
+            return None
+        return states if sum(map(len, states)) <= _MAX_STATE_BYTES else None
