@@ -186,6 +186,13 @@ def methods(cls: type, prefix: str) -> Iterator[str]:
             yield from function_entry(member, prefix)
 
 
+def class_entry(cls: type) -> Iterator[str]:
+    _, call, _ = function_entry(vars(cls)["__init__"])
+    yield from (f"### `{cls.__name__}`", call.replace("__init__", cls.__name__))
+    yield str(inspect.getdoc(cls))
+    yield from methods(cls, f"{cls.__name__}.")
+
+
 def api() -> Iterator[str]:
     yield from ("## `run`", str(inspect.getdoc(hookloop.Run)))
     yield attributes_table(hookloop.Run, "run.")
@@ -207,7 +214,8 @@ def api() -> Iterator[str]:
 
 def kit() -> Iterator[str]:
     for name in hookloop.kit.__all__:
-        yield from function_entry(getattr(hookloop.kit, name))
+        member = getattr(hookloop.kit, name)
+        yield from class_entry(member) if inspect.isclass(member) else function_entry(member)
 
 
 PAGES = ("config.md", "hooks.md", "kit.md")

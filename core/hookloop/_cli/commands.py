@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import os
+import sys
 from collections.abc import Callable
 
 import hookloop
@@ -16,7 +17,7 @@ Command = Callable[[list[str]], int | None]
 def _parser(command: Command, *, takes_config: bool = False) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"hookloop {command.__name__}", description=command.__doc__)
     if takes_config:
-        parser.add_argument("config", metavar="CONFIG", help="a YAML file")
+        parser.add_argument("config", metavar="CONFIG", help="a YAML file, or a run folder")
         parser.add_argument(
             "overrides", metavar="KEY=VALUE", nargs="*", default=[], help="as in train.steps=50"
         )
@@ -52,7 +53,19 @@ def train(argv: list[str]) -> int:
 
             exit_as_failed_rank(error)
         raise
+    finally:
+        _drop_unwritable_output()
     return 0
+
+
+def _drop_unwritable_output() -> None:
+    """Python would exit with 120 if its last flush failed, as in a log on a full disk."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            with open(os.devnull, "w") as null:
+                os.dup2(null.fileno(), stream.fileno())
 
 
 def check(argv: list[str]) -> None:

@@ -11,6 +11,7 @@ from hookloop._launch.launch import Launch
 from hookloop._launch.messages import messages_shown
 from hookloop._launch.recipe import load_recipe
 from hookloop._launch.sandbox import Sandbox
+from hookloop._launch.warning_log import warnings_kept
 from hookloop._loop.run import Run
 
 
@@ -24,17 +25,17 @@ def train(
 ) -> Run:
     """Trains as `hookloop train` does, and returns the finished run.
 
-    `config` is the path of a YAML file, or a mapping of the same shape; `overrides` are written as
-    on the command line. `task` is an instance that takes the place of the config's task. `plugins`
-    are instances that run after the config's, named by a mapping's keys or else for their classes.
+    `config` is the path of a YAML file or of a run folder, or a mapping like the file. `overrides`
+    are as on the command line. `task` is an instance that takes the place of the config's task.
+    `plugins` are instances that run after the config's, named by a mapping's keys or their classes.
     `accept_changes` resumes even where the maths of the config has changed.
 
     A mistake in the config raises `ConfigError`. After a signal has paused the run, Ctrl-C raises
     `KeyboardInterrupt` and the others `SystemExit`.
     """
-    with messages_shown():
+    with messages_shown(), warnings_kept() as warnings:
         recipe = load_recipe(config, overrides, task, plugins)
-        return Launch(recipe).train(accept_changes=accept_changes)
+        return Launch(recipe).train(warnings, accept_changes=accept_changes)
 
 
 def evaluate(

@@ -5,7 +5,7 @@ others that it uses.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import attrs
 import torch
@@ -27,6 +27,7 @@ from hookloop._distributed.wrapping import shards_model
 from hookloop._launch.changes import maths_of
 from hookloop._launch.defaults import LoopDefaults
 from hookloop._launch.recipe import Recipe
+from hookloop._launch.shared_folder import SharedFolder
 from hookloop._loop.batches import Batches
 from hookloop._loop.closure import Closure
 from hookloop._loop.evaluation import Evaluator
@@ -255,16 +256,20 @@ class Builder:
             world_size=own.topology.size,
         )
 
-    def loop(
-        self,
-        job: Job,
-        state: RunState | None,
-        append_row: Callable[[int, Mapping[str, float]], None],
-    ) -> tuple[Loop, Rescue]:
+    def loop(self, job: Job, state: RunState | None, folder: SharedFolder) -> tuple[Loop, Rescue]:
         own, feed = self._owners, job.feeds["train"]
         position, requests, activity = own.position, own.requests, own.activity
         stored = state if self._saves else None
-        saver = Saver(stored, self._hooks, position, requests, own.rows, activity, own.topology)
+        saver = Saver(
+            stored,
+            self._hooks,
+            position,
+            requests,
+            own.rows,
+            activity,
+            own.topology,
+            prepare_folder=folder.prepare_for_save,
+        )
         transaction = Transaction(
             position=position,
             requests=requests,
@@ -287,7 +292,7 @@ class Builder:
             footprint=job.footprint,
         )
         row_writer = RowWriter(
-            append=append_row,
+            append=folder.write_row,
             metrics=own.metrics,
             rows=own.rows,
             rates=job.update.rates,

@@ -3,11 +3,14 @@
 import itertools
 import json
 import logging
+import secrets
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from hookloop._config.problems import ConfigError
+from hookloop._loop.claim import CLAIM_FILE, Claim
 from hookloop._metrics.log import MetricsLog, cut_from
 from hookloop.kit import atomic_replace, lock_run_folder
 from hookloop.kit._lock import LOCK_FILE
@@ -20,28 +23,40 @@ STATUS, _EARLIER, _METRICS = "run.json", "earlier", "metrics.jsonl"
 _RECORDS = ("config.yaml", "environment.json")
 
 
+def run_folder_of(config: Path) -> Path | None:
+    """The run folder in which a launch wrote the file `config`, wherever that folder is today."""
+    folder = config.resolve().parent
+    if folder.parent.name == _EARLIER:
+        folder = folder.parent.parent
+    records = STATUS, "environment.json"
+    is_record = config.resolve().name == "config.yaml"
+    return folder if is_record and all((folder / name).is_file() for name in records) else None
+
+
 class RunFolder:
-    """Owns the lock on a run folder, its run.json and its metrics.jsonl."""
+    """Owns the lock and the claim on a run folder, its run.json and its metrics.jsonl."""
 
     def __init__(self, path: Path, *, resumable: bool) -> None:
         """Takes the folder. An earlier run that this launch cannot carry on moves to `earlier/`."""
         self.path = path
+        self.claim = Claim(path, secrets.token_hex(16).encode())
         self._log: MetricsLog | None = None
         try:
-            path.mkdir(parents=True, exist_ok=True)
-            self._lock = lock_run_folder(path)
+            with ExitStack() as unless_taken:
+                path.mkdir(parents=True, exist_ok=True)
+                self._lock = unless_taken.enter_context(lock_run_folder(path))
+                self._status, self.continues = self._take(resumable=resumable)
+                # A copy that was made with hard links shares the old file with its original.
+                (path / CLAIM_FILE).unlink(missing_ok=True)
+                (path / CLAIM_FILE).write_bytes(self.claim.token)
+                unless_taken.pop_all()
         except OSError as error:
             message = f"run.dir: cannot write in {path}: {error.strerror}. Choose another folder."
             raise ConfigError(message) from None
-        try:
-            self._status, self.continues = self._claim(resumable=resumable)
-        except BaseException:
-            self._lock.close()
-            raise
 
-    def _claim(self, *, resumable: bool) -> tuple[dict[str, Any], bool]:
-        found = [entry for entry in self.path.iterdir() if entry.name != LOCK_FILE]
-        found = [entry for entry in found if entry.name != f".{STATUS}.new"]
+    def _take(self, *, resumable: bool) -> tuple[dict[str, Any], bool]:
+        passed_over = LOCK_FILE, CLAIM_FILE, f".{STATUS}.new"
+        found = [entry for entry in self.path.iterdir() if entry.name not in passed_over]
         earlier = self._read_status()
         if earlier is None:
             if taken := {entry.name for entry in found} & {*_RECORDS, _METRICS}:
@@ -89,21 +104,28 @@ class RunFolder:
 
     def begin(self, config: str, environment: Mapping[str, Any], step: int) -> None:
         """Records this launch. The last one's records, and its rows from `step` on, move aside."""
+        self.claim.require()
         if self.continues:
             aside = self._new_aside()
             for name in _RECORDS:
                 if (self.path / name).exists():
                     (aside / name).write_bytes((self.path / name).read_bytes())
-            self.finished_at = None
+            self._set_finished_at(None)
             if (self.path / _METRICS).exists():
                 cut_from(self.path / _METRICS, step, aside / _METRICS)
         self._replace("config.yaml", config)
         self._replace("environment.json", json.dumps({"format": FORMAT, **environment}, indent=2))
-        self._log = MetricsLog(self.path / _METRICS)
+        self._log = MetricsLog(self.path / _METRICS, self.claim.holds)
 
     def write_row(self, step: int, metrics: Mapping[str, float]) -> None:
         assert self._log is not None
+        self.claim.require()
         self._log.write(step, metrics)
+
+    def flush(self) -> None:
+        """Writes the rows that have been waiting for room."""
+        if self._log is not None:
+            self._log.flush()
 
     @property
     def finished_at(self) -> int | None:
@@ -111,8 +133,19 @@ class RunFolder:
         step: int | None = self._status["finished_at"]
         return step
 
-    @finished_at.setter
-    def finished_at(self, step: int | None) -> None:
+    def mark_finished(self, step: int) -> None:
+        self.claim.require()
+        self.flush()
+        try:
+            self._set_finished_at(step)
+        except OSError as error:  # A full disk must not cost the caller the trained model.
+            logger.warning(
+                "cannot write %s: %s. The run is finished, but the next launch will not know that.",
+                self.path / STATUS,
+                error.strerror,
+            )
+
+    def _set_finished_at(self, step: int | None) -> None:
         if step != self.finished_at:
             self._status["finished_at"] = step
             self._replace(STATUS, json.dumps(self._status))

@@ -18,6 +18,7 @@ from hookloop._launch.resume import restore, resume
 from hookloop._launch.sandbox import Sandbox
 from hookloop._launch.shared_folder import SharedFolder
 from hookloop._launch.signals import exit_after, is_signal
+from hookloop._launch.warning_log import WarningLog
 from hookloop._loop.activity import Activity, Ending
 from hookloop._loop.owners import Owners, Setup
 from hookloop._loop.position import Position
@@ -54,12 +55,12 @@ class Launch:
         )
         registry.add_defaults(SetupDefaults(recipe, topology, owners.position))
 
-    def train(self, *, accept_changes: bool) -> Run:
+    def train(self, warnings: WarningLog, *, accept_changes: bool) -> Run:
         owners, saves = self._owners, self._recipe.registry.replaces("save_checkpoint")
         self._join_ranks()
         require_one_config(self._recipe, owners.topology)
         builder = self._builder(saves=saves)
-        with self._folder(saves=saves) as folder, self._lifetime.running():
+        with self._folder(saves=saves, warnings=warnings) as folder, self._lifetime.running():
             job, state = self._start(builder), None
             if saves or self._recipe.registry.replaces("load_checkpoint"):
                 state = builder.state(job)
@@ -70,10 +71,10 @@ class Launch:
                     feed = job.feeds["train"]
                     resume(saved, state, self._recipe, owners, feed, accept_changes=accept_changes)
                 del saved  # Training must not hold a second copy of the weights.
-            loop, rescue = builder.loop(job, state, folder.write_row)
+            loop, rescue = builder.loop(job, state, folder)
 
             if folder.finished_at == owners.position.step and loop.done():
-                logger.info("the run in %s is finished: there is nothing to train", self._run.dir)
+                self._explain_nothing_to_train()
                 owners.rows.note_latest(folder.last_row())
                 owners.activity.end("already_finished")
                 return self._run
@@ -118,11 +119,29 @@ class Launch:
         self._hooks.init_distributed()
         self._owners.topology.require_group()
 
-    def _folder(self, *, saves: bool) -> closing[SharedFolder]:
-        owners = self._owners
-        return closing(
-            SharedFolder(self._recipe, owners.topology, owners.setup.device, saves=saves)
-        )
+    def _folder(self, *, saves: bool, warnings: WarningLog | None = None) -> closing[SharedFolder]:
+        setup, topology, position = self._owners.setup, self._owners.topology, self._owners.position
+        folder = SharedFolder(self._recipe, topology, setup.device, saves=saves)
+        setup.claim = folder.claim
+        if warnings is not None:
+            warnings.write_to(setup.dir, setup.holds_dir, topology.rank, lambda: position.step)
+        return closing(folder)
+
+    def _explain_nothing_to_train(self) -> None:
+        """A changed config is refused, but nothing can tell that a Python object has changed."""
+        plugins, folder = self._recipe.registry.plugins, self._run.dir
+        passed = [each.name for each in plugins if each.declared is None and not each.observes]
+        if not passed:
+            logger.info("the run in %s is finished: there is nothing to train", folder)
+        elif self._run.rank == 0:
+            model = "the model that was passed in" if "task" in passed else "the model"
+            logger.warning(
+                "nothing was trained, because the run in %s is finished, and %s now has that "
+                "run's saved weights. Give each new training, such as each fold, a run.dir of its "
+                "own. To train this one further, raise train.steps or train.epochs.",
+                folder,
+                model,
+            )
 
     def _builder(self, *, saves: bool) -> Builder:
         return Builder(

@@ -20,7 +20,9 @@ class _StderrHandler(logging.Handler):
             # Looked up each time: a progress bar or a notebook replaces sys.stderr.
             sys.stderr.write(f"hookloop: {level}{self.format(record)}\n")
             sys.stderr.flush()
-        except Exception:  # a closed pipe must not end the run
+        except OSError:
+            pass  # Neither a closed pipe nor a full disk must end the run.
+        except Exception:
             self.handleError(record)
 
 

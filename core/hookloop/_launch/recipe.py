@@ -1,6 +1,7 @@
 """Everything that the config asks for, validated, before anything is built."""
 
 import logging
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from hookloop._config.problems import Problems
 from hookloop._config.schema import Config, EvalOptions, RunOptions, TrainOptions
 from hookloop._config.tree import Node, Text
 from hookloop._config.writer import plain_options
+from hookloop._launch.folder import run_folder_of
 from hookloop._optim.optimizers import OptimizerRecipe
 from hookloop._optim.schedules import ScheduleRecipe
 from hookloop._plugins.declared import Declarations
@@ -40,11 +42,15 @@ def load_recipe(
     task: object | None = None,
     plugins: Iterable[object] | Mapping[str, object] = (),
 ) -> Recipe:
+    """`source` may be a run folder, which stands for its config.yaml."""
+    if not isinstance(source, Mapping) and Path(source, "config.yaml").is_file():
+        source = Path(source, "config.yaml")
     problems = Problems()
     with problems.gather():
         tree = load_tree(source, overrides, problems)
-        for name in tree.entries().keys() - set(_SECTIONS):
-            problems.add(options.unknown_option(tree, name, (*_SECTIONS, "extends")))
+        for name in tree.entries():
+            if name not in _SECTIONS:
+                problems.add(options.unknown_option(tree, name, (*_SECTIONS, "extends")))
         with problems.gather():
             run = options.read(_with_run_dir(tree.child("run"), source), RunOptions)
         with problems.gather():
@@ -82,8 +88,22 @@ def _with_run_dir(node: Node, source: Source) -> Node:
     if folder.is_null:
         name = "run" if isinstance(source, Mapping) else Path(source).stem
         folder = folder.holding(Text(f"runs/{name}"))
+    elif home := _new_home(folder, source):
+        folder = folder.holding(Text(str(home), quoted=True))
     folder = attrs.evolve(folder, place=attrs.evolve(folder.place, base=Path.cwd()))
     return node.holding(node.entries() | {"dir": folder})
+
+
+def _new_home(recorded: Node, source: Source) -> Path | None:
+    """Where the run is today, if `source` is the config.yaml of one that was copied or moved.
+
+    A launch records an absolute path, so a relative one is the user's own, as is an override.
+    """
+    if isinstance(source, Mapping) or recorded.place.source != str(Path(source)):
+        return None
+    path = Path(recorded.value.text if isinstance(recorded.value, Text) else "")
+    home = run_folder_of(Path(source))
+    return home if path.is_absolute() and home != Path(os.path.realpath(path)) else None
 
 
 def _check_length(train: Node) -> None:

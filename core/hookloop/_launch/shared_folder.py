@@ -13,6 +13,7 @@ from hookloop._distributed.topology import Topology
 from hookloop._launch.environment import describe
 from hookloop._launch.folder import STATUS, RunFolder
 from hookloop._launch.recipe import Recipe
+from hookloop._loop.claim import Claim
 from hookloop._metrics.log import last_row
 
 logger = logging.getLogger("hookloop")
@@ -29,7 +30,9 @@ class SharedFolder:
         self._device = device
         self._path = recipe.config.run.dir
         self._folder: RunFolder | None = None
-        self._continues, self.finished_at = topology.on_rank_zero(self._claim)
+        self._continues, self.finished_at, claim = topology.on_rank_zero(self._take)
+        self.claim = claim if claim.holds() else None
+        """None on a node that does not share rank 0's file system."""
         seen = topology.gather((self._path / STATUS).exists())
         if saves and not all(seen):
             self.close()
@@ -38,12 +41,12 @@ class SharedFolder:
                 f"{self._path}. Checkpoints need a folder that all nodes share."
             )
 
-    def _claim(self) -> tuple[bool, int | None]:
+    def _take(self) -> tuple[bool, int | None, Claim]:
         resumable = self._recipe.registry.replaces("load_checkpoint")
         self._folder = folder = RunFolder(self._path, resumable=resumable)
         if not folder.continues:  # Otherwise the old records stand until the resume is accepted.
             self._describe_launch(folder, step=0)
-        return folder.continues, folder.finished_at
+        return folder.continues, folder.finished_at, folder.claim
 
     def _describe_launch(self, folder: RunFolder, step: int) -> None:
         recipe, ranks = self._recipe, self._topology.size
@@ -65,12 +68,19 @@ class SharedFolder:
         if self._folder:
             self._folder.write_row(step, metrics)
 
+    def prepare_for_save(self) -> None:
+        """Raises if the folder is lost. A resume logs no earlier step again, so rows go first."""
+        if self.claim is not None:
+            self.claim.require()
+        if self._folder:
+            self._folder.flush()
+
     def last_row(self) -> dict[str, float]:
         return last_row(self._path / "metrics.jsonl")
 
     def mark_finished(self, step: int) -> None:
         if self._folder:
-            self._folder.finished_at = step
+            self._folder.mark_finished(step)
 
     def close(self) -> None:
         if self._folder:

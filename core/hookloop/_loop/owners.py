@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from hookloop._distributed.topology import Topology
 from hookloop._loop.activity import Activity
+from hookloop._loop.claim import Claim
 from hookloop._loop.position import Position
 from hookloop._loop.requests import Requests
 from hookloop._metrics.metrics import Metrics
@@ -22,9 +23,14 @@ class Setup:
 
     dir: Path
     device: torch.device
+    claim: Claim | None = None
+    """None until the folder is taken, and where there is none that this rank could lose."""
     model: nn.Module | None = None
     optimizers: tuple[Optimizer, ...] = ()
     update: UpdateResult = attrs.field(factory=UpdateResult)
+
+    def holds_dir(self) -> bool:
+        return self.claim is None or self.claim.holds()
 
 
 @attrs.frozen(kw_only=True, eq=False)

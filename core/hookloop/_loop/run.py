@@ -86,6 +86,13 @@ class Run:
         """The run folder. A plugin writes in a subfolder of its own."""
         return self._setup.dir
 
+    def holds_dir(self) -> bool:
+        """False once `dir` has been moved, deleted or taken by another job: write nothing then.
+
+        It reads one small file, and any thread may call it. Core ends the launch at its next row.
+        """
+        return self._setup.holds_dir()
+
     @property
     def device(self) -> torch.device:
         """Where the model and the batches are."""

@@ -1,6 +1,7 @@
 """Hands the state to the plugin that stores it, and follows each save to its end."""
 
 import logging
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -27,6 +28,8 @@ class Saver:
         rows: Rows,
         activity: Activity,
         topology: Topology,
+        *,
+        prepare_folder: Callable[[], None],
     ) -> None:
         """With no `state`, no plugin stores checkpoints."""
         self._state = state
@@ -36,6 +39,7 @@ class Saver:
         self._rows = rows
         self._activity = activity
         self._topology = topology
+        self._prepare_folder = prepare_folder
         self._saved: object = None
         self._under_way: tuple[int, Future[Path | None]] | None = None
         self._failure: BaseException | None = None
@@ -59,6 +63,7 @@ class Saver:
         """Saves, unless the last checkpoint holds this very state."""
         self._requests.note_saved()
         self.wait()  # The plugin may have only one buffer, which the last save is still using.
+        self._prepare_folder()
         if self._state is None or not any(self._topology.maximum([self._moment() != self._saved])):
             return
         self._activity.enter("checkpoint")

@@ -4,32 +4,35 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
+
+from hookloop.kit import LogFile
 
 _BLOCK = 1 << 16
 
 
 class MetricsLog:
-    """Owns the open file, to which it appends rows."""
+    """Owns the file, to which it appends rows. On a full disk they wait for room."""
 
-    def __init__(self, path: Path) -> None:
-        self._file = open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b")  # noqa: SIM115
-        self._file.seek(0, os.SEEK_END)
+    def __init__(self, path: Path, may_write: Callable[[], bool]) -> None:
+        self._file = LogFile(path, may_write)
+        self._file.append(b"")  # The file is there from the start, for whoever follows it.
         self._last_step: int | None = None
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:
         """Metrics that come after their step's row join that row."""
         entries = {name: _json_number(value) for name, value in metrics.items()}
         if step == self._last_step:
-            self._file.seek(-len(b"}\n"), os.SEEK_END)
-            line = ", " + json.dumps(entries).removeprefix("{")
+            line, overwrite = ", " + json.dumps(entries).removeprefix("{"), len(b"}\n")
         else:
-            line = json.dumps({"step": step, **entries})
-        self._file.write(f"{line}\n".encode())
-        self._file.flush()
+            line, overwrite = json.dumps({"step": step, **entries}), 0
+        self._file.append(f"{line}\n".encode(), overwrite=overwrite)
         self._last_step = step
+
+    def flush(self) -> None:
+        self._file.flush()
 
     def close(self) -> None:
         self._file.close()

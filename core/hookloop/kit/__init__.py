@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from hookloop._config.problems import suggest
 from hookloop.kit._atomic import atomic_replace
 from hookloop.kit._lock import lock_run_folder
+from hookloop.kit._log_file import LogFile
 from hookloop.kit._nested import children, leaves, map_leaves, with_children
-from hookloop.kit._reader import read_config, read_metrics
+from hookloop.kit._reader import read_config, read_metrics, read_warnings
 from hookloop.kit._shards import is_sharded, local_shard
 from hookloop.kit._terminal import printable
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from hookloop.kit._counting import count_samples
 
 __all__ = [
+    "LogFile",
     "atomic_replace",
     "children",
     "count_samples",
@@ -29,6 +31,7 @@ __all__ = [
     "printable",
     "read_config",
     "read_metrics",
+    "read_warnings",
     "suggest",
     "with_children",
 ]

@@ -1,4 +1,4 @@
-"""Reading a run folder's config.yaml and metrics.jsonl, also while its job is running."""
+"""Reading a run folder's config, metrics and warnings, also while its job is running."""
 
 import json
 import logging
@@ -75,3 +75,25 @@ def _parse_line(line: bytes) -> dict[str, float] | None:
         with suppress(ValueError, TypeError, OverflowError):
             row.setdefault(name, float(value))  # which also reads the texts "NaN" and "Infinity"
     return row
+
+
+def warnings_file(run_dir: Path, rank: int) -> Path:
+    """Each rank has its own, because NFS cannot append to one file from several nodes."""
+    return run_dir / (f"warnings-rank-{rank}.jsonl" if rank else "warnings.jsonl")
+
+
+def read_warnings(run_dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """The warnings and errors of all the run's launches and ranks, in the order of their times.
+
+    Each has its `"time"`, `"step"`, `"rank"`, `"level"`, `"source"` and `"message"`. The step is
+    None for one that came before the launch had its folder. An unreadable line is skipped.
+    """
+    folder, found = Path(run_dir), []
+    for path in [*folder.glob("warnings.jsonl"), *sorted(folder.glob("warnings-rank-*.jsonl"))]:
+        for line in path.read_bytes().splitlines():
+            with suppress(ValueError, KeyError, TypeError, RecursionError):
+                entry = json.loads(line)
+                step = None if entry["step"] is None else int(entry["step"])
+                texts = {key: str(entry[key]) for key in ("time", "level", "source", "message")}
+                found.append({**texts, "step": step, "rank": int(entry["rank"])})
+    return sorted(found, key=lambda entry: entry["time"])
