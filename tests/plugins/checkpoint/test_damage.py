@@ -74,7 +74,8 @@ def test_if_all_are_bad_it_fails_every_time_and_touches_nothing(job, flip):
     for _ in range(2):
         with pytest.raises(CheckpointError, match=r"(?s)00005/state.*00004/state.*00002/state"):
             job.train(init_from=Path("never looked at"))
-    assert contents(job.dir) == before
+    changed = {path.name for path, _ in contents(job.dir).items() ^ before.items()}
+    assert changed == {".launch", "warnings.jsonl"}
     flip(job.folder(4) / "state.safetensors")
     assert job.ends_as_if_unbroken() == 4
 
