@@ -5,7 +5,7 @@ others that it uses.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import attrs
 import torch
