@@ -51,6 +51,7 @@ class RunState:
         loop = {
             "epoch": position["epoch"],
             "total_steps": position["total_steps"],
+            "length": position["length"],
             "progress": {**position["events"], "waiting": rows["waiting"], "row": rows["row"]},
             **self.requests.state_dict(),
             "grad_norm": update.pop("grad_norm"),

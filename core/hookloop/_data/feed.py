@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from hookloop._data.checks import DataChecks
+from hookloop._data.hidden_state import HiddenState
 from hookloop._data.nested import fingerprint, to_device
 from hookloop._data.source import Cursor, LoadedBatch, Source
 from hookloop._distributed.topology import Topology
@@ -41,6 +42,9 @@ class Feed:
         self._topology = topology
         self._lock_step = lock_step
         self._checks = DataChecks(split, source, topology)
+        self._hidden = HiddenState(source.contents)
+        self._hidden_at_start: dict[str, Any] | None = None
+        """The hidden state with which the training epoch under way began, to replay it from."""
         self._batches: Generator[LoadedBatch, None, None] | None = None
         self._latest: LoadedBatch | None = None
         """The latest batch of this rank's own in the step."""
@@ -63,10 +67,9 @@ class Feed:
 
     def begin_step(self, epoch: int) -> None:
         self._latest = self._following = None
-        if self._lock_step:
-            self._passes_left = self.source.passes(self.cursor)[1]
         is_first = self._batches is None
         if self._batches is None:
+            self._note_hidden_state()
             self._batches = self.source.batches(epoch, self.cursor)
         if self._topology.size == 1:
             self.has_own_batch = True
@@ -80,7 +83,17 @@ class Feed:
                 self._latest, self._read_ahead = self._read_ahead, None
         if is_first:
             self._share_first_batch(starts_run=epoch == 0 and not self.cursor)
+        if self._lock_step:  # Only after the first read does the data have this epoch's length.
+            self._passes_left = self.source.passes(self.cursor)[1]
         self.has_own_batch = self.has_data and self._latest is None
+
+    def _note_hidden_state(self) -> None:
+        if self.split != "train":
+            self._hidden = HiddenState(self.source.contents)
+        elif self._hidden_at_start is None:
+            self._hidden_at_start = self._hidden.state_dict()
+        else:
+            self._hidden.load_state_dict(self._hidden_at_start)
 
     def _share_first_batch(self, *, starts_run: bool) -> None:
         """The ranks compare their first batches, and take one of them as their padding."""
@@ -124,25 +137,36 @@ class Feed:
         if not self.has_data and self._batches is not None:
             self._batches.close()
 
-    def steps_left(self) -> int | None:
-        """This rank's steps to the end of the epoch, if that can be known."""
-        return self.source.steps_left(self.cursor) if self.has_data else 0
+    def steps_left(self, epoch: int) -> int | None:
+        """This rank's steps from a restored cursor to the end of `epoch`, if that can be known."""
+        if not self.has_data:
+            return 0
+        if self._is_mid_epoch():
+            self._note_hidden_state()
+            self.source.set_epoch(epoch)
+        return self.source.steps_left(self.cursor)
 
-    def end_epoch_if_data_shrank(self) -> bool:
+    def _is_mid_epoch(self) -> bool:
+        return bool(self.cursor.keys() - {"carried"})
+
+    def end_epoch_if_data_shrank(self, epoch: int) -> bool:
         """Returns True if a restored cursor lies past the end of the data as it is now."""
-        shrank = self.has_data and self.steps_left() == 0
+        # The data is not told its epoch this early without need: `on_train_start` has yet to fire.
+        seems_over = self.has_data and self.source.steps_left(self.cursor) == 0
+        shrank = seems_over and self._is_mid_epoch() and self.steps_left(epoch) == 0
         if shrank:
             self.cursor, self.has_data = {}, False
         return shrank
 
     def next_epoch(self) -> None:
         self.close()
-        self.has_data = True
+        self.has_data, self._hidden_at_start = True, None
 
     def rewind(self) -> None:
-        """Goes back to the first sample, as each evaluation does."""
+        """Goes back to the first sample and the first draw, as each evaluation does."""
         self.cursor = {}
         self.next_epoch()
+        self._hidden.undo_pass()
 
     def close(self) -> None:
         """Ends the workers. A step that begins after this starts new ones."""
@@ -152,9 +176,19 @@ class Feed:
 
     def state_dict(self) -> dict[str, Any]:
         expected = self._checks.describe_next(self._following)
-        return {"position": self.cursor, "dry": not self.has_data, "next": expected}
+        at_start = self._hidden_at_start if self.has_data else None
+        hidden = at_start or self._hidden.state_dict()
+        return {
+            "position": self.cursor,
+            "dry": not self.has_data,
+            "next": expected,
+            "hidden": hidden,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.cursor, self.has_data = state["position"], not state["dry"]
         self._checks.expect_next(state["next"])
+        if hidden := state.get("hidden"):
+            self._hidden.load_state_dict(hidden)
+            self._hidden_at_start = hidden if self._is_mid_epoch() else None
         self.source.carry_over(copy.deepcopy(self.cursor.get("carried", {})))

@@ -1,17 +1,22 @@
 """Batches from an indexable dataset. Each is a function of the seed, the epoch and its place."""
 
 import itertools
+import logging
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch.utils.data import Dataset
 
+from hookloop._data.contents import Contents
+from hookloop._data.generators import Generators
 from hookloop._data.order import Order
 from hookloop._data.randomness import seed_host
 from hookloop._data.source import Batching, Cursor, LoadedBatch, announce_epoch
 from hookloop._data.workers import in_workers, iterate
+
+logger = logging.getLogger("hookloop")
 
 T = TypeVar("T")
 _Request = tuple[int, list[int]]
@@ -44,6 +49,35 @@ class _Fetcher(Dataset[Any]):
             raise RuntimeError(f"the dataset raised StopIteration at one of {indices}") from error
 
 
+class _Drawn(NamedTuple):
+    """A batch for which a worker has drawn from its copy of one of the data's own generators."""
+
+    batch: Any
+    generator: str
+
+
+class _WatchedFetcher(Dataset[Any]):
+    """Owns one worker's watch on the data's own generators, until it has seen one of them move."""
+
+    def __init__(self, fetcher: _Fetcher, contents: Contents) -> None:
+        self._fetcher = fetcher
+        self._contents = contents
+        self._generators: Generators | None = None
+
+    def __getitem__(self, request: _Request) -> Any:
+        if self._generators is None:
+            self._generators = self._contents.generators()
+        before, batch = self._generators.states(), self._fetcher[request]
+        if (after := self._generators.states()) == before:
+            return batch
+        # A generator that the data seeds anew for each sample ends a repeat in the same state.
+        generators, self._generators = self._generators, Generators({})
+        self._fetcher[request]
+        moved = [path for path, state in generators.states().items() if state != after[path]]
+        generators.restore(after)
+        return _Drawn(batch, moved[0]) if moved else batch
+
+
 class Indexed:
     """Owns an indexable dataset, which core shuffles, batches and shares among the ranks."""
 
@@ -51,11 +85,17 @@ class Indexed:
     readers = 0
 
     def __init__(
-        self, dataset: Any, collate: Callable[[list[Any]], Any], batching: Batching
+        self,
+        dataset: Any,
+        collate: Callable[[list[Any]], Any],
+        batching: Batching,
+        contents: Contents,
     ) -> None:
+        self.contents = contents
         self._dataset = dataset
         self._fetcher = _Fetcher(dataset, collate)
         self._batching = batching
+        self._warned_of_copies = False
 
     @property
     def data(self) -> Any:
@@ -81,19 +121,43 @@ class Indexed:
     def carry_over(self, state: Any) -> None:
         pass
 
+    def set_epoch(self, epoch: int) -> None:
+        seed_host(self._batching.seed_at(epoch))
+        announce_epoch(epoch, self._dataset)
+
     def batches(self, epoch: int, cursor: Cursor) -> Generator[LoadedBatch, None, None]:
         batching = self._batching
-        seed_host(batching.seed_at(epoch))
-        announce_epoch(epoch, self._dataset)
+        self.set_epoch(epoch)
+        generators = self.contents.generators()
+        generators.restore(cursor.get("generators", {}))
+        saves_generators = bool(generators) and batching.resumable and not batching.workers
         plan, ahead = itertools.tee(_in_bursts(self._plan(epoch, cursor)))
         requests = (request for request, _ in ahead)
         loader: Iterable[Any] = map(self._fetcher.__getitem__, requests)
         if batching.workers:
+            watches = generators and not self._warned_of_copies
+            fetcher = _WatchedFetcher(self._fetcher, self.contents) if watches else self._fetcher
             # New workers each epoch see what on_epoch_start did to the dataset, as the loop does.
-            loader = in_workers(self._fetcher, batching, keys=requests)
+            loader = in_workers(fetcher, batching, keys=requests)
         with closing(iterate(loader)) as loaded:
-            for (_, indices), facts in plan:
-                yield LoadedBatch(next(loaded), len(indices), *facts, indices=indices)
+            for (_, indices), (ends_step, ends_epoch, after) in plan:
+                data = next(loaded)
+                if type(data) is _Drawn:
+                    self._warn_of_copies(data.generator)
+                    data = data.batch
+                if saves_generators and ends_step and not ends_epoch:
+                    after["generators"] = generators.states()
+                yield LoadedBatch(data, len(indices), ends_step, ends_epoch, after, indices=indices)
+
+    def _warn_of_copies(self, generator: str) -> None:
+        if self._batching.rank == 0 and not self._warned_of_copies:
+            logger.warning(
+                "the '%s' data draws from a generator of its own (%s), and each worker has a copy "
+                "of that. So draws repeat, and they change with train.workers and on a resume. "
+                "Draw from the global generators, which are seeded for each batch.",
+                *(self._batching.split, generator),
+            )
+        self._warned_of_copies = True
 
     def _plan(
         self, epoch: int, cursor: Cursor

@@ -1,10 +1,13 @@
 """What the three kinds of data have in common."""
 
+import copy
 from collections.abc import Generator
 from typing import Any, NamedTuple, Protocol
 
 import attrs
 
+from hookloop._data.contents import Contents
+from hookloop._data.generators import Generators
 from hookloop._data.randomness import derive_seed
 
 Cursor = dict[str, Any]
@@ -55,6 +58,7 @@ class Batching:
 class Source(Protocol):
     """Owns one split's data, and makes this rank's batches from any cursor on."""
 
+    contents: Contents
     shards_itself: bool
     readers: int
     """The workers that each run through a stream of their own, and take turns."""
@@ -75,7 +79,18 @@ class Source(Protocol):
     def carry_over(self, state: Any) -> None:
         """On a resume between epochs: takes the `carried` entry of the last one's cursor."""
 
-    def batches(self, epoch: int, cursor: Cursor) -> Generator[LoadedBatch, None, None]: ...
+    def set_epoch(self, epoch: int) -> None:
+        """Tells the data its epoch, under that epoch's seed. Its length may follow from that."""
+
+    def batches(self, epoch: int, cursor: Cursor) -> Generator[LoadedBatch, None, None]:
+        """Sets the epoch, and gives its batches from `cursor` on."""
+
+
+def snapshot_of(data: Any, generators: Generators) -> Cursor:
+    """The place of a stream or a loader that has a `state_dict`. Any other is replayed."""
+    if not hasattr(data, "state_dict"):
+        return {}
+    return {"state": copy.deepcopy(data.state_dict()), "generators": generators.states()}
 
 
 def announce_epoch(epoch: int, *listeners: object) -> None:

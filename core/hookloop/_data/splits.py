@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Collection, Iterable, Mapping, Sized
 from typing import Any
 
 import attrs
@@ -17,6 +17,7 @@ from torch.utils.data import (
 from hookloop._config.problems import ConfigError
 from hookloop._config.schema import Config
 from hookloop._data import nested
+from hookloop._data.contents import Contents
 from hookloop._data.indexed import Indexed
 from hookloop._data.loader import Loader
 from hookloop._data.source import Batching, Source
@@ -28,8 +29,15 @@ logger = logging.getLogger("hookloop")
 
 
 def build_sources(
-    hooks: Hooks, config: Config, topology: Topology, *, pin_memory: bool, resumable: bool
+    hooks: Hooks,
+    config: Config,
+    topology: Topology,
+    *,
+    pin_memory: bool,
+    resumable: bool,
+    stateful: Collection[object],
 ) -> dict[str, Source]:
+    """`stateful` are the plugins that save their own state, generators included."""
     train = config.train
     share = math.ceil(train.batch_size / topology.data_size)
     batch_size = min(train.micro_batch_size or share, share)
@@ -61,7 +69,7 @@ def build_sources(
         logger.warning("eval.every is set, but build_dataset returned nothing for 'val'")
     for split, dataset in datasets.items():
         batching = attrs.evolve(training if split == "train" else evaluation, split=split)
-        source = _source(hooks, dataset, batching)
+        source = _source(hooks, dataset, batching, stateful)
         _require_same(f"'{split}' data", source.shards_itself or source.fixed_facts(), topology)
         if set(topology.gather(source.steps_left({}))) == {0}:
             fix = "Lower train.batch_size, or unset train.drop_last."
@@ -95,7 +103,7 @@ def _datasets(hooks: Hooks) -> dict[str, Any]:
     return {split: dataset for split, dataset in datasets.items() if dataset is not None}
 
 
-def _source(hooks: Hooks, dataset: Any, batching: Batching) -> Source:
+def _source(hooks: Hooks, dataset: Any, batching: Batching, stateful: Collection[object]) -> Source:
     split = batching.split
     loader = hooks.build_loader(split=split, dataset=dataset)
     is_stream = isinstance(dataset, IterableDataset)
@@ -107,8 +115,9 @@ def _source(hooks: Hooks, dataset: Any, batching: Batching) -> Source:
                 "to the samples of a step and train.micro_batch_size to those of a forward pass."
             )
         collate = hooks.build_collate(split=split) or nested.collate
+        contents = Contents({"dataset": dataset, "collate": collate}, stateful)
         if not is_stream:
-            return Indexed(dataset, collate, batching)
+            return Indexed(dataset, collate, batching, contents)
         if batching.step_size < (ranks := batching.world_size):
             raise ConfigError(
                 f"train.batch_size is {batching.step_size}, so some of the {ranks} ranks "
@@ -116,7 +125,7 @@ def _source(hooks: Hooks, dataset: Any, batching: Batching) -> Source:
             )
         if split == "train":
             _say_limits("a stream, so it shuffles and shards itself", dataset)
-        return Stream(dataset, collate, batching)
+        return Stream(dataset, collate, batching, contents)
 
     loader = dataset if loader is None else loader
     if not isinstance(loader, Iterable):
@@ -130,7 +139,7 @@ def _source(hooks: Hooks, dataset: Any, batching: Batching) -> Source:
         _say_limits(f"a loader, so it batches, shuffles and shards itself ({sizes})", loader)
     if batching.world_size > 1 and batching.rank == 0:
         _warn_of_sampler(split, loader, batching.world_size)
-    return Loader(loader, batching)
+    return Loader(loader, batching, Contents({"loader": loader}, stateful))
 
 
 def _warn_of_sampler(split: str, loader: Any, ranks: int) -> None:

@@ -3,14 +3,16 @@
 import copy
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from hookloop._data.contents import Contents
+from hookloop._data.generators import Generators, State
 from hookloop._data.randomness import seed_host
-from hookloop._data.source import Batching, Cursor, LoadedBatch, announce_epoch
+from hookloop._data.source import Batching, Cursor, LoadedBatch, announce_epoch, snapshot_of
 from hookloop._data.workers import in_workers, iterate
 
 
@@ -43,7 +45,9 @@ class _Reader(IterableDataset[_Share | None]):
         seed_host(batching.seed_at(self._epoch, batching.rank, reader))
         if "state" in progress:
             stream.dataset.load_state_dict(copy.deepcopy(progress["state"]))
-        samples, share = iter(stream.dataset), len(batching.share(batching.step_size))
+        generators, states = stream.contents.generators(), progress.get("generators")
+        samples = _resumed(stream.dataset, generators, states) if states else iter(stream.dataset)
+        share = len(batching.share(batching.step_size))
         for step in itertools.count(done if "state" in progress else 0):
             seed_host(batching.seed_at(self._epoch, batching.rank, reader, step))
             taken = list(itertools.islice(samples, share))
@@ -54,9 +58,18 @@ class _Reader(IterableDataset[_Share | None]):
                 size = batching.batch_size
                 parts = [taken[start : start + size] for start in range(0, len(taken), size)]
                 batches = [(stream.collate(part), len(part)) for part in parts]
-                yield _Share(batches, reader, {"steps": step + 1, "dry": dry, **stream.snapshot()})
+                place = {"steps": step + 1, "dry": dry, **stream.snapshot(generators)}
+                yield _Share(batches, reader, place)
             if dry:
                 return
+
+
+def _resumed(dataset: Any, generators: Generators, states: Mapping[str, State]) -> Iterator[Any]:
+    """The samples of a stream that gave its `state_dict` when its generators had `states`."""
+    with generators.catching_up(states):
+        samples = iter(dataset)
+        first = list(itertools.islice(samples, 1))
+    yield from itertools.chain(first, samples)
 
 
 class Stream:
@@ -65,8 +78,13 @@ class Stream:
     shards_itself = True
 
     def __init__(
-        self, dataset: Any, collate: Callable[[list[Any]], Any], batching: Batching
+        self,
+        dataset: Any,
+        collate: Callable[[list[Any]], Any],
+        batching: Batching,
+        contents: Contents,
     ) -> None:
+        self.contents = contents
         self.dataset = dataset
         self.collate = collate
         self.batching = batching
@@ -87,19 +105,20 @@ class Stream:
     def fixed_facts(self) -> dict[str, Any]:
         return {"the training stream's workers": self.batching.workers}
 
-    def snapshot(self) -> Cursor:
-        if self.batching.resumable and hasattr(self.dataset, "state_dict"):
-            return {"state": copy.deepcopy(self.dataset.state_dict())}
-        return {}
+    def snapshot(self, generators: Generators) -> Cursor:
+        return snapshot_of(self.dataset, generators) if self.batching.resumable else {}
 
     def carry_over(self, state: Any) -> None:
         if "state" in state:
             self.dataset.load_state_dict(state["state"])
 
+    def set_epoch(self, epoch: int) -> None:
+        seed_host(self.batching.seed_at(epoch))
+        announce_epoch(epoch, self.dataset)
+
     def batches(self, epoch: int, cursor: Cursor) -> Generator[LoadedBatch, None, None]:
         batching = self.batching
-        seed_host(batching.seed_at(epoch))
-        announce_epoch(epoch, self.dataset)
+        self.set_epoch(epoch)
         reader = _Reader(self, epoch, cursor)
         with closing(iterate(in_workers(reader, batching) if batching.workers else reader)) as read:
             yield from self._cut(filter(None, read), cursor)
@@ -115,7 +134,7 @@ class Stream:
             data, samples = share.batches[-1]
             if ahead is None:
                 # What the stream carries into its next epoch. Workers' copies carry nothing.
-                cursor = {} if workers else {"carried": self.snapshot()}
+                cursor = {} if workers else {"carried": self.snapshot(Generators({}))}
                 yield LoadedBatch(data, samples, True, True, cursor)
             else:
                 readers = {**readers, str(share.reader): share.progress}

@@ -34,6 +34,7 @@ from hookloop._loop.evaluation import Evaluator
 from hookloop._loop.events import Events, places_to_seed
 from hookloop._loop.footprint import Footprint
 from hookloop._loop.forward import Forward
+from hookloop._loop.length_check import LengthCheck
 from hookloop._loop.loop import Loop
 from hookloop._loop.owners import Owners
 from hookloop._loop.rescue import Rescue
@@ -188,11 +189,16 @@ class Builder:
         own, recipe = self._owners, self._recipe
         self._randomness.seed_for_building()
         pin = own.setup.device.type == "cuda"
+        stateful = [plugin.instance for plugin in recipe.registry.plugins if plugin.has_state]
         sources = build_sources(
-            self._hooks, recipe.config, own.topology, pin_memory=pin, resumable=self._saves
+            self._hooks,
+            recipe.config,
+            own.topology,
+            pin_memory=pin,
+            resumable=self._saves,
+            stateful=stateful,
         )
-        steps = sources["train"].steps_left({})
-        own.position.count_steps(own.topology.gather((steps, steps)))
+        own.position.count_steps(own.topology.gather(sources["train"].steps_left({})))
         if not recipe.registry.replaces("build_scheduler"):
             recipe.schedule.check_total(own.position.total_steps)
         return sources
@@ -311,6 +317,7 @@ class Builder:
             step=step,
             evaluator=job.evaluator,
             row_writer=row_writer,
+            length_check=self._length_check(),
             saver=saver,
             attributes=job.attributes,
         )
@@ -326,3 +333,9 @@ class Builder:
             saver=saver,
         )
         return loop, rescue
+
+    def _length_check(self) -> LengthCheck:
+        own, recipe = self._owners, self._recipe
+        plugin_schedules = recipe.registry.replaces("build_scheduler")
+        shapes = plugin_schedules or recipe.schedule.follows_total
+        return LengthCheck(own.position, shapes_schedule=shapes, speaks=own.topology.rank == 0)

@@ -12,6 +12,8 @@ from hookloop._loop.owners import Owners
 
 logger = logging.getLogger("hookloop")
 
+_BATCHING = ("train.batch_size", "train.drop_last", "train.accumulate")
+
 
 def resume(
     saved: Mapping[str, Any],
@@ -47,10 +49,28 @@ def restore(saved: Mapping[str, Any], state: RunState, owners: Owners, feed: Fee
     if not is_whole:
         return
     state.load_progress(saved)
-    if feed.end_epoch_if_data_shrank():
-        position.reopen_step()
-    position.note_data(any_left=owners.requests.agree(has_data=feed.has_data))
-    position.count_steps(owners.topology.gather((feed.source.steps_left({}), feed.steps_left())))
+    _count_steps(saved, state, owners, feed)
     earlier = settings_of(saved)
     changed = earlier["maths"] != state.maths or earlier["total_steps"] != position.total_steps
     state.load_plugins_and_optimizers(saved, changed=changed)
+    # This comes after the plugins' states, on which the data's length may depend.
+    if feed.end_epoch_if_data_shrank(position.epoch):
+        position.reopen_step()
+    position.note_data(any_left=owners.requests.agree(has_data=feed.has_data))
+
+
+def _count_steps(saved: Mapping[str, Any], state: RunState, owners: Owners, feed: Feed) -> None:
+    """Unless the data or its batching has changed, the run is as long as an unbroken one."""
+    position, earlier = owners.position, settings_of(saved)
+    keys = (*_BATCHING, *feed.source.fixed_facts())
+    same_data = all(earlier["maths"].get(key) == state.maths.get(key) for key in keys)
+    if not (same_data and position.keep_count(saved["loop"].get("length") or _length_of(earlier))):
+        position.recount_steps(owners.topology.gather(feed.steps_left(position.epoch)))
+
+
+def _length_of(earlier: Mapping[str, Any]) -> dict[str, Any] | None:
+    """An early checkpoint has only the run's total, which may show the steps of an epoch."""
+    total, epochs = earlier["total_steps"], earlier["config"]["train"].get("epochs")
+    if not total or not epochs or total % epochs:
+        return None
+    return {"epoch_steps": total // epochs, "extra_steps": 0}

@@ -7,6 +7,7 @@ from hookloop._config.schema import Config
 from hookloop._data.feed import Feed
 from hookloop._loop.evaluation import Evaluator
 from hookloop._loop.events import Events
+from hookloop._loop.length_check import LengthCheck
 from hookloop._loop.position import Position
 from hookloop._loop.requests import Requests
 from hookloop._loop.row_writer import RowWriter
@@ -28,6 +29,7 @@ class Loop:
     _step: Step
     _evaluator: Evaluator
     _row_writer: RowWriter
+    _length_check: LengthCheck
     _saver: Saver
     _attributes: EpochAttributes
 
@@ -106,6 +108,7 @@ class Loop:
         with self._attributes.watching():
             self._events.fire("on_epoch_end")
         self._row_writer.write()  # What that event has logged belongs to this step.
+        self._length_check.after_epoch()
         self._position.next_epoch()
         self._feed.next_epoch()
 

@@ -29,6 +29,10 @@ class Position:
         self.training_over = False
         self._max_steps = options.steps
         self._max_epochs = options.epochs
+        self._epoch_steps: int | None = None
+        """The steps that an epoch has with the data as it was built, on the rank with most."""
+        self._extra_steps = 0
+        """What the epochs up to the latest change of the data had beyond `_epoch_steps` each."""
 
     @property
     def at_end(self) -> bool:
@@ -38,15 +42,38 @@ class Position:
             epochs is not None and self.epoch + self.epoch_over >= epochs
         )
 
-    def count_steps(self, by_rank: Sequence[tuple[Any, Any]]) -> None:
-        """Works out `total_steps` from each rank's steps in a whole epoch and in what is left of
-        this one. Either is None where the data has no length."""
-        if self._max_epochs is None or any(None in pair for pair in by_rank):
-            self.total_steps = self._max_steps
-            return
-        in_each, in_this = map(max, zip(*by_rank, strict=True))
-        total = self.step + max(0, in_this + (self._max_epochs - self.epoch - 1) * in_each)
-        self.total_steps = min(total, self._max_steps or total)
+    def count_steps(self, in_an_epoch: Sequence[int | None]) -> None:
+        """Works out `total_steps` from each rank's steps, which are None where it has no length."""
+        known = [steps for steps in in_an_epoch if steps is not None]
+        self._epoch_steps = max(known) if len(known) == len(in_an_epoch) else None
+        self._lay_out(extra_steps=0)
+
+    def keep_count(self, length: Mapping[str, Any] | None) -> bool:
+        """Counts as the launch that saved `length` did. False if its epochs had other steps."""
+        if length is None or length["epoch_steps"] != self._epoch_steps:
+            return False
+        self._lay_out(length["extra_steps"])
+        return True
+
+    def recount_steps(self, left_in_epoch: Sequence[int | None]) -> None:
+        """Counts from here on, for data that has changed since the last launch."""
+        if self._epoch_steps is not None:
+            end_of_epoch = self.step + max(steps or 0 for steps in left_in_epoch)
+            self._lay_out(end_of_epoch - (self.epoch + 1) * self._epoch_steps, at_least=self.step)
+
+    def _lay_out(self, extra_steps: int, at_least: int = 0) -> None:
+        self._extra_steps, self.total_steps = extra_steps, self._max_steps
+        if self._max_epochs is not None and self._epoch_steps is not None:
+            total = max(at_least, extra_steps + self._max_epochs * self._epoch_steps)
+            self.total_steps = min(total, self._max_steps or total)
+
+    def planned_end_of_epoch(self) -> int | None:
+        """The step at which this epoch ends by `total_steps`, if that rests on the epochs."""
+        if self._max_epochs is None or self._epoch_steps is None:
+            return None
+        if self.total_steps != self._max_steps:
+            return self._extra_steps + (self.epoch + 1) * self._epoch_steps
+        return self._max_steps if self.epoch + 1 == self._max_epochs else None
 
     def start_epoch(self) -> None:
         self.epoch_started = True
@@ -92,7 +119,8 @@ class Position:
             "evaluated": list(self.evaluated),
         }
         place = {"step": self.step, "epoch": self.epoch, "total_steps": self.total_steps}
-        return {**place, "events": events}
+        length = {"epoch_steps": self._epoch_steps, "extra_steps": self._extra_steps}
+        return {**place, "length": length, "events": events}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The run's length is not restored, since the config may have changed it."""

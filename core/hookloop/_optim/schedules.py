@@ -201,6 +201,13 @@ class ScheduleRecipe:
     def resolved(self) -> dict[str, Any]:
         return {"use": self.use, **plain_options(self._options)}
 
+    @property
+    def follows_total(self) -> bool:
+        """Whether the rates can depend on the run's length. A function is always handed it."""
+        if self._factor is None:
+            return "total_steps" in inspect.signature(self._target).parameters
+        return bool(getattr(self._target, "needs_total", True))
+
     def check_total(self, total_steps: int | None) -> None:
         if total_steps is None and getattr(self._target, "needs_total", False):
             raise self._node.error(
