@@ -4,8 +4,10 @@ Schedulers and terminals signal every process of a job. A worker that died of th
 down the step that the loop is about to finish and save.
 """
 
-import signal
-from collections.abc import Generator, Iterable
+import functools
+import multiprocessing
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from hookloop._config.problems import ConfigError
 from hookloop._data.source import Batching
-from hookloop._distributed.signals import SIGNALS
+from hookloop._data.worker_process import WorkerContext, init_worker
 
 
 def in_workers(
@@ -37,29 +39,47 @@ def _unchanged(item: Any) -> Any:
 
 def iterate(loader: Iterable[Any]) -> Generator[Any, None, None]:
     """Closing the generator ends the workers."""
-    if not isinstance(loader, DataLoader) or loader.num_workers == 0:
-        yield from loader
+    with ExitStack() as stack:
+        # A prefetcher and its like hold the DataLoader, and start it when they see fit.
+        for each in (loader, *getattr(loader, "__dict__", {}).values()):
+            if isinstance(each, DataLoader) and getattr(each, "num_workers", 0) > 0:
+                stack.enter_context(_with_own_workers(each))
+        if isinstance(loader, DataLoader) and loader.num_workers > 0:
+            yield from _from_workers(loader)
+        else:
+            yield from loader
+
+
+@contextmanager
+def _with_own_workers(loader: DataLoader[Any]) -> Iterator[None]:
+    context, init = loader.multiprocessing_context, loader.worker_init_fn
+    if isinstance(context, WorkerContext):  # Two splits share the loader.
+        yield
         return
-    # A child inherits the mask, so there is no instant at which a signal can reach it.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    loader.multiprocessing_context = WorkerContext((context or multiprocessing).get_start_method())
+    loader.worker_init_fn = functools.partial(init_worker, init)
     try:
-        items = iter(loader)
+        yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        loader.multiprocessing_context, loader.worker_init_fn = context, init
+
+
+def _from_workers(loader: DataLoader[Any]) -> Iterator[Any]:
+    items = iter(loader)
+    workers = getattr(items, "_workers", ())
     try:
         yield from items
     except ConfigError as error:  # torch has put the worker's traceback in the message
         raise ConfigError(str(error).rpartition("ConfigError: ")[2].strip()) from error
+    except (SystemExit, KeyboardInterrupt):
+        for worker in workers:  # They may be stuck, and torch would wait five seconds for each.
+            worker.terminate()
+        raise
     finally:
         # Persistent workers too: a resumed launch could not repeat what theirs have drawn.
         loader._iterator = None
-        _end(items)
-
-
-def _end(items: Any) -> None:
-    """torch and Python both end a stuck worker with SIGTERM, and would wait for ours for ever."""
-    if hasattr(items, "_shutdown_workers"):
-        items._shutdown_workers()
-        for worker in items._workers:
+        if hasattr(items, "_shutdown_workers"):
+            items._shutdown_workers()
+        for worker in workers:  # One that is stuck and holds the GIL has not heard the request.
             worker.kill()
             worker.join()

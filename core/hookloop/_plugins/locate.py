@@ -2,12 +2,14 @@
 
 import importlib
 import importlib.util
+import multiprocessing
 import os
 import sys
 import traceback
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from types import ModuleType
@@ -127,13 +129,41 @@ def _make_importable(folder: Path) -> None:
     importlib.invalidate_caches()
 
 
+@attrs.frozen
+class _FileFinder:
+    """Owns the place of a file whose module has a made-up name, for processes that are spawned.
+
+    Such a worker finds a dataset's class by importing its module's name.
+    """
+
+    name: str
+    path: Path
+
+    def pass_to_children(self) -> None:
+        # multiprocessing hands this mapping to each child, which unpickles it before all else.
+        inherited = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+        inherited[self.name] = self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _install_finder, (self.name, self.path)
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        is_mine = name == self.name
+        return importlib.util.spec_from_file_location(name, self.path) if is_mine else None
+
+
+def _install_finder(name: str, path: Path) -> _FileFinder:
+    sys.meta_path.append(finder := _FileFinder(name, path))
+    return finder
+
+
 def _import_file(path: Path) -> ModuleType:
     """Imports `path`, again if it has been edited, so that it can import its neighbours."""
     _make_importable(path.parent)
-    # Spawned workers import a dataset's class by its module's name, so keep that where it is free.
-    name = path.stem
+    name = path.stem  # Its neighbours import it by this name, so it keeps that where it is free.
     if not name.isidentifier() or _origin(name) != path.resolve():
         name = f"_hookloop_file_{zlib.crc32(bytes(path)):08x}"
+        _FileFinder(name, path).pass_to_children()
     source = path.read_bytes()
     loaded = sys.modules.get(name)
     if loaded is not None and vars(loaded).setdefault("__hookloop_source__", source) == source:
