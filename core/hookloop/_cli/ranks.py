@@ -9,16 +9,21 @@ import time
 import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import NoReturn
 
 import torch
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+from torch.distributed.elastic.multiprocessing import (
+    DefaultLogsSpecs,
+    SignalException,
+    SubprocessContext,
+)
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from hookloop._config.schema import Config
-from hookloop._distributed.signals import SIGNALS
-from hookloop._distributed.watchdog import OtherRankError, read_failure, tell_torchrun
+from hookloop._distributed.rank_files import read_failure
+from hookloop._distributed.watchdog import OtherRankError, tell_torchrun
 from hookloop._launch.signals import heeded_signals
 
 logger = logging.getLogger("hookloop")
@@ -61,11 +66,19 @@ def start_torchrun(ranks: int, config: Config, arguments: Sequence[str]) -> int:
 
 def _pass_on(number: int, _frame: object) -> None:
     """The agent answers this exception by signalling the ranks and waiting for them."""
-    for repeated in SIGNALS:
-        signal.signal(repeated, lambda *_: None)
+    for repeated in heeded_signals():
+        signal.signal(repeated, _pass_on_repeat)
     # A second Ctrl-C. The ranks see that their launcher is gone, and follow.
     signal.signal(signal.SIGINT, lambda *_: os._exit(128 + signal.SIGINT))
     raise SignalException(f"got signal {number}", signal.Signals(number))
+
+
+def _pass_on_repeat(number: int, frame: FrameType | None) -> None:
+    """A stuck rank ends on a repeat. torch shows the ranks only to the code that waits."""
+    owners = (each.f_locals.get("self") for each, _ in traceback.walk_stack(frame))
+    if ranks := next((each for each in owners if isinstance(each, SubprocessContext)), None):
+        for handler in ranks.subprocess_handlers.values():
+            handler.proc.send_signal(number)
 
 
 def _report(run_dir: Path, started: float, codes: Mapping[int, int]) -> int | None:

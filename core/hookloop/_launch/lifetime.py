@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 import torch
 
 from hookloop._data.randomness import Randomness
+from hookloop._distributed.stalls import StallReporter, Status
 from hookloop._distributed.watchdog import Watchdog
 from hookloop._launch.signals import Signals
 from hookloop._launch.threads import warning_of_other_threads
@@ -37,13 +38,17 @@ class Lifetime:
     def running(self) -> Iterator[None]:
         topology, watchdog = self._owners.topology, None
         with ExitStack() as stack:
-            stack.enter_context(self._signals.installed())
+            stack.enter_context(
+                self._signals.installed(self._status, self._can_save, self._timeout)
+            )
             stack.enter_context(warning_of_other_threads())
             stack.enter_context(self._randomness.preserved())
             stack.enter_context(torch.enable_grad())
             if topology.size > 1:
                 watchdog = Watchdog(self._owners.setup.dir, topology, self._timeout, self._status)
                 stack.enter_context(closing(watchdog))
+            else:
+                stack.enter_context(closing(StallReporter(self._timeout, self._status)))
             stack.callback(self._end)
             stack.enter_context(self._clean_ups)
             try:
@@ -58,6 +63,10 @@ class Lifetime:
             except BaseException as error:
                 interrupted = self._signals.received or isinstance(error, KeyboardInterrupt)
                 self._owners.activity.end("signalled" if interrupted else "failed")
+                if self._signals.interrupted:
+                    if watchdog:
+                        watchdog.report_signal(str(self._signals.received))
+                    self._finish_saving(save=self._can_save())
                 raise
             if watchdog:
                 watchdog.close()
@@ -73,18 +82,24 @@ class Lifetime:
         self._rescue = rescue
         self._signals.pause_from_now_on(self._owners.requests.ask_pause)
 
-    def _status(self) -> tuple[int, int, str]:
+    def _status(self) -> Status:
         activity, position = self._owners.activity, self._owners.position
-        return activity.heartbeats, position.step + position.in_step, activity.phase
+        return Status(activity.heartbeats, position.step + position.in_step, activity.phase)
+
+    def _can_save(self) -> bool:
+        return self._rescue is not None and self._rescue.is_possible()
 
     def _fail(self, error: Exception) -> None:
-        activity, rescue = self._owners.activity, self._rescue
+        activity = self._owners.activity
         activity.end("failed")
-        can_save = rescue is not None and rescue.is_possible()
+        can_save = self._can_save()
         self._hooks.on_error(error=error, phase=activity.phase, batch=activity.batch)
+        self._finish_saving(save=can_save)
+
+    def _finish_saving(self, *, save: bool) -> None:
         try:
-            if rescue is not None:
-                rescue.finish(save=can_save)
+            if self._rescue is not None:
+                self._rescue.finish(save=save)
         except Exception:  # It must not hide the error that ended the run.
             logger.exception("the last checkpoint failed too")
 

@@ -1,8 +1,12 @@
 """A failure on any rank ends every rank, and is named."""
 
+import errno
+import fcntl
+import itertools
 import os
 import signal
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -10,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from hookloop import ConfigError
-from processes import outcomes_on_ranks
+from processes import on_ranks, outcomes_on_ranks
 from support import Regression, plugin, train
 
 
@@ -92,7 +96,7 @@ def test_a_stuck_rank_ends_the_job_with_every_stack(strategy, capfd):
     assert "rank 1 is stuck at step 3 (forward)" in capfd.readouterr().err.splitlines()[-1]
     stacks = [Path(f"runs/run/ranks/rank-{rank}.stack.txt").read_text() for rank in range(3)]
     assert ["wait_for_ever" in stack for stack in stacks] == [False, True, False]
-    assert all("in _step" in stack for stack in stacks)
+    assert all("step.py" in stack for stack in stacks)
 
 
 @pytest.mark.parametrize(
@@ -107,3 +111,45 @@ def test_ranks_that_differ_are_refused(job, message):
     for outcome in outcomes_on_ranks(2, lambda: job(int(os.environ["RANK"]))):
         assert isinstance(outcome.error, ConfigError), outcome.trace
         assert message in str(outcome.error)
+
+
+@pytest.mark.parametrize("fault", ["no locks", "lock looks free", "no stat"])
+def test_passing_faults_of_the_file_system_end_no_healthy_job(fault, monkeypatch):
+    monkeypatch.setattr("hookloop._distributed.watchdog.TICK", 0.01)
+    monkeypatch.setattr("hookloop._distributed.watchdog._GRACE", 0.2)
+    module, name = (os, "stat") if fault == "no stat" else (fcntl, "flock")
+    real, calls, survived = getattr(module, name), itertools.count(), threading.Event()
+
+    def flaky(*args, **kwargs):
+        if threading.current_thread().name == "hookloop-watchdog":
+            if (call := next(calls)) == 50:
+                survived.set()
+            if fault == "lock looks free" and call in (1, 40):
+                return None
+            if fault != "lock looks free" and call <= 40:
+                raise OSError(errno.ENOLCK if fault == "no locks" else errno.ESTALE, "planted")
+        return real(*args, **kwargs)
+
+    def job():
+        setattr(module, name, flaky)
+        train(None, plugin(on_step_end=lambda: survived.wait(20) and None), steps=1)
+        return survived.is_set()
+
+    assert on_ranks(2, job) == [True, True]
+
+
+def test_a_stale_view_of_the_last_launchs_failure_ends_no_job(monkeypatch):
+    monkeypatch.setattr("hookloop._distributed.watchdog.TICK", 0.01)
+    monkeypatch.setattr("hookloop._distributed.watchdog._GRACE", 0.0)
+    storage, folder = plugin(load_checkpoint=lambda: None), Path("runs/run/ranks")
+    failing = on_rank_one("on_step_end", run_out_of_memory)
+    outcomes_on_ranks(2, lambda: train(None, storage, failing, steps=2))
+    (folder / "timeout").touch()
+
+    def show_the_old_files():
+        for name in ("failure.json", "timeout"):
+            os.link(folder / "failure-1" / name, folder / name)
+        time.sleep(0.2)  # Many looks of the watchdog.
+
+    stale = on_rank_one("on_step_end", show_the_old_files)
+    assert on_ranks(2, lambda: train(None, storage, stale, steps=2).step) == [2, 2]

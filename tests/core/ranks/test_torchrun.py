@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import hookloop
 from hookloop._cli.main import main
-from processes import finish, free_port, hookloop_command, start, start_python
+from processes import finish, free_port, hookloop_command, in_a_process, start, start_python
 from support import ROOT, rows
 
 CONFIG = """
@@ -24,7 +24,7 @@ plugins:
   mishap: {use: mishap.py:Mishap}
 """
 MISHAP = """
-import os, signal
+import os, signal, time
 from pathlib import Path
 from hookloop import hookimpl
 
@@ -42,6 +42,9 @@ class Mishap:
             if kind == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
             os.kill(os.getppid(), signal.SIGTERM)
+            while kind == "stick":
+                time.sleep(0.5)
+                os.kill(os.getppid(), signal.SIGTERM)
 """
 TORCHRUN = ["-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 
@@ -92,6 +95,15 @@ def test_a_signal_to_nproc_saves_and_exits_with_its_number():
     assert paused.returncode == 128 + signal.SIGTERM, paused.stdout
     step = int(paused.stdout.split("paused at step ")[1].split()[0])
     assert os.path.isdir(f"runs/job/checkpoints/step-{step:08d}")
+
+
+@pytest.mark.usefixtures("expected")
+def test_a_repeated_signal_to_nproc_ends_a_stuck_job(capfd):
+    Path("mishap").write_text("stick")
+    ended = in_a_process(lambda: main(["train", "job.yaml", "--nproc", "2"]))
+    said = capfd.readouterr().err
+    assert ended.value == 128 + signal.SIGTERM, said + ended.trace
+    assert "SIGTERM was repeated" in said
 
 
 def test_torchrun_restarts_a_script_and_it_resumes(expected):
