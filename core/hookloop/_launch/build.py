@@ -40,6 +40,7 @@ from hookloop._loop.owners import Owners
 from hookloop._loop.rescue import Rescue
 from hookloop._loop.row_writer import RowWriter
 from hookloop._loop.saver import Saver
+from hookloop._loop.sharded_calls import ShardedCalls, collective_modules
 from hookloop._loop.step import Step
 from hookloop._loop.transaction import Transaction
 from hookloop._model.buffers import Buffers
@@ -90,6 +91,9 @@ class Builder:
         model = self._model()
         wrapped = require_module(hooks.parallelize(model=model), "parallelize")
         reduction = reduction_for(wrapped, model, own.topology, device)
+        if own.topology.size > 1 and (modules := collective_modules(wrapped)):
+            guards = self._recipe.registry.guards
+            self._at_end(ShardedCalls(modules, own.topology, guards, own.activity).close)
         if options.compile:
             wrapped = require_module(torch.compile(wrapped), "torch.compile")
         optimizers = checked_optimizers(hooks.build_optimizer(model=model), own.topology.size)

@@ -98,7 +98,8 @@ def test_a_signal_to_nproc_saves_and_exits_with_its_number():
 
 
 @pytest.mark.usefixtures("expected")
-def test_a_repeated_signal_to_nproc_ends_a_stuck_job(capfd):
+def test_a_repeated_signal_to_nproc_ends_a_stuck_job(capfd, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
     Path("mishap").write_text("stick")
     ended = in_a_process(lambda: main(["train", "job.yaml", "--nproc", "2"]))
     said = capfd.readouterr().err
