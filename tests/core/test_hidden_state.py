@@ -1,6 +1,7 @@
 """State that lives outside the model's state_dict, and habits that would spoil a run in silence."""
 
 import copy
+import functools
 import os
 
 import attrs
@@ -344,6 +345,21 @@ def test_recomputation_changes_no_bit_and_leaves_no_trace():
     assert recomputed.metrics == plain.metrics
     assert not any("forward" in vars(module) for module in recomputed.model.modules())
     assert copies[1].forward.__self__ is copies[1]
+
+
+def test_recomputation_under_compile_updates_no_buffer_twice(monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    task = Task(
+        model=lambda: nn.Sequential(
+            Block(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh()), nn.Linear(4, 1)
+        ),
+        train=DATA,
+        loss=nn.MSELoss(),
+    )
+    plain = train(task, steps=3)
+    compiled = train(task, steps=3, compile=True, activation_checkpointing=["Block"])
+    torch.testing.assert_close(compiled.model[0][1].running_var, plain.model[0][1].running_var)
+    assert compiled.model[0][1].num_batches_tracked == 3
 
 
 def test_the_closure_of_lbfgs_updates_no_buffer():

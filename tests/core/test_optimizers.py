@@ -68,6 +68,15 @@ def groups_of(run):
     }
 
 
+def test_the_choice_of_fused_gives_way_to_a_sparse_gradient_that_no_module_announced():
+    def look_up(model, batch):
+        return torch.nn.functional.embedding(torch.tensor([1]), model[0].weight, sparse=True).sum()
+
+    sections = {"optimizer": {"use": "sgd", "lr": 1.0}}
+    before, after = (train(scored_by(look_up), steps=n, sections=sections).model for n in (1, 3))
+    assert (before[0].weight - after[0].weight).sum(1).tolist()[:3] == pytest.approx([0, 8, 0])
+
+
 def test_groups_decay_and_frozen_parameters():
     model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm((2, 4)), nn.Linear(4, 4), nn.Linear(4, 1))
     model[2].requires_grad_(False)

@@ -14,13 +14,14 @@ from hookloop._data.feed import Feed
 from hookloop._distributed.rendezvous import start_process_group
 from hookloop._distributed.topology import Topology
 from hookloop._distributed.wrapping import parallelize
-from hookloop._launch.recipe import Recipe
 from hookloop._loop.activity import Activity
 from hookloop._loop.closure import Closure
 from hookloop._loop.evaluation import Evaluator
 from hookloop._loop.events import Events
 from hookloop._loop.position import Position
 from hookloop._loop.run import Run
+from hookloop._optim.optimizers import OptimizerRecipe
+from hookloop._optim.schedules import ScheduleRecipe
 from hookloop._plugins.markers import does_work, hookimpl
 
 
@@ -28,7 +29,8 @@ from hookloop._plugins.markers import does_work, hookimpl
 class SetupDefaults:
     """Owns the defaults that need only the config, and so serve from the launch's start."""
 
-    _recipe: Recipe
+    _optimizer: OptimizerRecipe
+    _schedule: ScheduleRecipe
     _topology: Topology
     _position: Position
 
@@ -46,12 +48,12 @@ class SetupDefaults:
 
     @hookimpl
     def build_optimizer(self, model: nn.Module) -> Optimizer:
-        return self._recipe.optimizer.build(model)
+        return self._optimizer.build(model)
 
     @hookimpl
     def build_scheduler(self, optimizer: Optimizer) -> LRScheduler:
         position = self._position
-        return self._recipe.schedule.build(optimizer, lambda: position.total_steps)
+        return self._schedule.build(optimizer, lambda: position.total_steps)
 
     @hookimpl
     def backward(self, loss: Tensor) -> None:

@@ -53,7 +53,9 @@ class Launch:
         self._lifetime = Lifetime(
             owners, self._hooks, registry.guards, self._randomness, config.train.timeout
         )
-        registry.add_defaults(SetupDefaults(recipe, topology, owners.position))
+        registry.add_defaults(
+            SetupDefaults(recipe.optimizer, recipe.schedule, topology, owners.position)
+        )
 
     def train(self, warnings: WarningLog, *, accept_changes: bool) -> Run:
         owners, saves = self._owners, self._recipe.registry.replaces("save_checkpoint")

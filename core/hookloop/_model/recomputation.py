@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -45,29 +45,25 @@ class RecomputedForward:
         return operator.getitem, ([self._forward], 0)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
+        found: list[dict[Place, Tensor]] = []
+
         # Everything is passed by position, since torch keeps a device's random state only for the
         # tensors that it finds there.
         def forward(*values: object) -> object:
-            named = dict(zip(kwargs, values[len(args) :], strict=True))
-            return self._forward(*values[: len(args)], **named)
+            plain, named = values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
+            if torch.compiler.is_compiling():  # A compiled graph repeats no write by itself.
+                return self._forward(*plain, **named)
+            if found:
+                with self._repeating(found[0]):
+                    return self._forward(*plain, **named)
+            found.append(self._copy_buffers())
+            result = self._forward(*plain, **named)
+            self._learn_from(found[0])
+            return result
 
         if not torch.is_grad_enabled():
             return self._forward(*args, **kwargs)
-        if torch.compiler.is_compiling() and next(self._module.buffers(), None) is None:
-            return checkpoint(forward, *args, *kwargs.values(), use_reentrant=False)
-        return self._eagerly(forward, *args, *kwargs.values())
-
-    def _eagerly(self, forward: Callable[..., object], *values: object) -> object:
-        before = self._copy_buffers()
-        result = checkpoint(
-            forward,
-            *values,
-            use_reentrant=False,
-            context_fn=lambda: (nullcontext(), _Reusable(lambda: self._repeating(before))),
-        )
-        if self._module.training:
-            self._learn_from(before)
-        return result
+        return checkpoint(forward, *args, *kwargs.values(), use_reentrant=False)
 
     def _copy_buffers(self) -> dict[Place, Tensor]:
         return {
@@ -79,7 +75,7 @@ class RecomputedForward:
 
     def _learn_from(self, before: dict[Place, Tensor]) -> None:
         for place, copy in list(before.items()):
-            if copy.numel() > _SMALL and place not in self._changing:
+            if copy.numel() > _SMALL and place[0].training and place not in self._changing:
                 now = getattr(*place)
                 is_same = now is not None and (copy.is_sparse or torch.equal(now, copy))
                 (self._constant if is_same else self._changing).add(place)
@@ -97,18 +93,3 @@ class RecomputedForward:
         finally:
             for (owner, name), buffer in now.items():
                 setattr(owner, name, buffer)
-
-
-class _Reusable:
-    """A context that can be entered again, as a graph that goes backward twice requires."""
-
-    def __init__(self, make: Muting) -> None:
-        self._make = make
-        self._open: list[AbstractContextManager[object]] = []
-
-    def __enter__(self) -> None:
-        self._open.append(self._make())
-        self._open[-1].__enter__()
-
-    def __exit__(self, *error: Any) -> bool | None:
-        return self._open.pop().__exit__(*error)

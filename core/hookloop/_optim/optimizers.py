@@ -90,6 +90,8 @@ class OptimizerRecipe:
             optimizer: Optimizer = self._cls(groups, **self._options, **fused)
         except ValueError as error:
             raise self._node.error(f"{self.use} refuses the model: {error}") from error
+        if fused and not isinstance(optimizer, torch.optim.Adam):  # Adam takes no sparse gradient.
+            optimizer.register_step_pre_hook(_unfuse_if_sparse)
         return optimizer
 
     def _parameter_groups(self, model: nn.Module) -> list[dict[str, Any]]:
@@ -151,6 +153,13 @@ class OptimizerRecipe:
         except (TypeError, RuntimeError):
             return False
         return True
+
+
+def _unfuse_if_sparse(optimizer: Optimizer, *_: object) -> None:
+    """A model that calls `F.embedding(sparse=True)` itself shows that only in its gradients."""
+    for group in optimizer.param_groups:
+        if group["fused"] and any(p.grad is not None and p.grad.is_sparse for p in group["params"]):
+            group["fused"] = False
 
 
 def _read_options(
