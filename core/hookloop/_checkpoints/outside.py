@@ -64,7 +64,8 @@ class OutsideParameters:
 
     def _buffers_beside(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A module that is trained outside the model may keep running statistics too."""
-        trained, buffers = set(parameters.values()), {}
+        trained = set(parameters.values())
+        buffers: dict[str, Tensor] = {}
         for path, value in reachable(self._plugins):
             if isinstance(value, nn.Module) and not trained.isdisjoint(value.parameters()):
                 buffers |= dict(value.named_buffers(path))
