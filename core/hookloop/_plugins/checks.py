@@ -34,7 +34,7 @@ class Spec:
 
 
 def check_plugin(plugin: Plugin, specs: Mapping[str, Spec], problems: Problems) -> None:
-    methods = plugin.methods()
+    methods = plugin.methods
     for method in methods:
         for message in _mistakes(plugin, method, specs):
             problems.add(plugin.error(message, method))
@@ -55,7 +55,7 @@ def check_replacements(
 ) -> None:
     owners: dict[str, Plugin] = {}
     for plugin in plugins:
-        for method in plugin.methods():
+        for method in plugin.methods:
             spec = specs.get(method.hook)
             if method.options and not method.option("wrapper") and spec and spec.replaceable:
                 if spec.name in owners:
@@ -66,7 +66,7 @@ def check_replacements(
                     problems.add(plugin.error(message, method))
                 owners[spec.name] = plugin
     if plugins and (task := plugins[0]).name == "task":  # else it was not found, which is reported
-        unmarked = [method.name for method in task.methods() if method.options is None]
+        unmarked = [method.name for method in task.methods if method.options is None]
         if missing := ", ".join(name for name in TASK_HOOKS if name not in [*owners, *unmarked]):
             message = f"a task must implement {missing}. Add that, marked with @hookimpl."
             problems.add(task.error(message))

@@ -1,5 +1,6 @@
 """One declared plugin, and the methods that it offers as hooks."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from importlib.metadata import EntryPoint
@@ -51,6 +52,7 @@ class Plugin:
     def has_state(self) -> bool:
         return hasattr(self.instance, "state_dict") and not self.failed
 
+    @functools.cached_property
     def methods(self) -> list[Method]:
         found = []
         marker = f"{PROJECT}_impl"

@@ -82,7 +82,7 @@ class Registry:
             self._manager.unregister(holder)
 
     def _add_hookspecs(self, plugin: Plugin, problems: Problems) -> None:
-        for method in plugin.methods():
+        for method in plugin.methods:
             if method.options and method.hook == "add_hookspecs":
                 try:
                     if (offer := method.function()) not in self._offered:  # a class declared twice
@@ -98,7 +98,7 @@ class Registry:
         # pluggy gets a stand-in with nothing but the hooks: it compares plugins with ==, under
         # which two attrs instances with the same options are one.
         holder = _Holder()
-        for method in plugin.methods():
+        for method in plugin.methods:
             if method.options is None or method.hook not in self.specs:
                 continue
             spec, function = self.specs[method.hook], method.function
