@@ -32,5 +32,6 @@ def find_class(name: str) -> type | None:
 def _family(cls: type) -> Iterator[type]:
     """In the order of their definition. Unlike a module's names, these include local classes."""
     yield cls
-    for subclass in type.__subclasses__(cls):
+    subclasses: list[type] = type.__subclasses__(cls)
+    for subclass in subclasses:
         yield from _family(subclass)

@@ -34,6 +34,8 @@ def encode(value: object, where: str, owner: object = None) -> Any:
 
     `where` names it in a message, and `owner` is the object whose state it is.
     """
+    if value is None or type(value) in (bool, int, str):
+        return value
     encoded = _encode_content(value, where, owner)
     try:
         form = form_of(value, owner)

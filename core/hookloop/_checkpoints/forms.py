@@ -26,7 +26,7 @@ logger = logging.getLogger("hookloop")
 Form = dict[str, Any]
 """JSON values, except for the classes under "class" and "keys"."""
 
-_BASES = (int, float, str, bytes, *CONTAINERS)
+_BASES: tuple[type, ...] = (int, float, str, bytes, *CONTAINERS)
 _PLAIN = {*_BASES, bool, type(None), Counter, np.ndarray}
 _FACTORIES = {cls.__name__: cls for cls in (*_BASES, bool, Counter, OrderedDict)}
 
@@ -151,14 +151,15 @@ def in_form(plain: Any, form: Form, owner: object) -> Any:
         logger.warning("the checkpoint holds %s, so it comes back as a plain %s", error, name)
         return plain
     if "metadata" in form and isinstance(value, OrderedDict):
-        value._metadata = form["metadata"]
+        vars(value)["_metadata"] = form["metadata"]
     return value
 
 
 def _tensor_in_form(tensor: Tensor, form: Form) -> Tensor:
     if form.get("lazy"):
-        lazy = UninitializedParameter if form["parameter"] else UninitializedBuffer
-        return lazy(dtype=tensor.dtype)
+        lazy: Any = UninitializedParameter if form["parameter"] else UninitializedBuffer
+        unshaped: Tensor = lazy(dtype=tensor.dtype)
+        return unshaped
     if len(form.get("layout", ())) == tensor.ndim > 0:
         tensor = with_layout(tensor, form["layout"])
     if "device" in form and not is_sharded(tensor):

@@ -15,7 +15,7 @@ def layout_of(tensor: Tensor) -> list[int] | None:
     """None for a contiguous tensor, and for one such as a slice, which no order describes."""
     if tensor.is_sparse or is_sharded(tensor) or tensor.is_contiguous():
         return None
-    order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+    order = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
     return order if tensor.permute(order).is_contiguous() else None
 
 

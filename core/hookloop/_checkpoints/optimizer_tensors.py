@@ -18,7 +18,7 @@ from hookloop._checkpoints.layouts import layout_of, with_layout
 from hookloop._checkpoints.members import members_of
 from hookloop.kit import map_leaves
 
-_NOT_THE_OPTIMIZERS = ("class", "settings", "built", "state", "parameters")
+_NOT_THE_OPTIMIZERS = ("class", "settings", "built", "state", "parameter_forms")
 
 
 def optimizer_state(optimizer: Optimizer, names: list[list[str]]) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def optimizer_state(optimizer: Optimizer, names: list[list[str]]) -> dict[str, A
     whole["state"] = {by_index.get(key, key): value for key, value in whole["state"].items()}
     del whole["param_groups"]
     pairs = zip(flat, _parameters(optimizer), strict=True)
-    whole["parameters"] = {name: _facts(p) for name, p in pairs if name in whole["state"]}
+    whole["parameter_forms"] = {name: _facts(p) for name, p in pairs if name in whole["state"]}
     encoded: dict[str, Any] = encode(whole, "the optimizer's state_dict()")
     return encoded
 
@@ -46,7 +46,7 @@ def load_optimizer_state(
     state: dict[int | str, Any] = {}
     for name, values in without_form(saved["state"]).items():
         if (i := index.get(name)) is not None:
-            then = saved.get("parameters", {}).get(name)
+            then = saved.get("parameter_forms", {}).get(name)
             state[i] = _fit_all(decode(values, like=parameters[i]), parameters[i], then, groups[i])
         elif name not in gone:  # an entry of the optimizer's own, for no one parameter
             state[name] = decode(values)

@@ -15,7 +15,7 @@ from hookloop._model.lazy import loading_lazy_modules
 from hookloop._model.modules import tensors_of
 from hookloop.kit import is_sharded
 
-_BYTES_AT_A_TIME = 16 << 20
+_BYTES_AT_A_TIME = 4 << 20
 
 
 def encode_weights(model: nn.Module) -> dict[str, Any]:

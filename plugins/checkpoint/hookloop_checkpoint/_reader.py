@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError
 
 from hookloop import ConfigError, Run
-from hookloop.kit import children, map_leaves
+from hookloop.kit import children, is_sharded, map_leaves
 from hookloop_checkpoint._format import (
     MANIFEST,
     SHARED,
@@ -153,9 +153,19 @@ def _first_intact_on_all_ranks(run: Run, candidates: list[Path]) -> Path:
 
 
 def _read_for_loop(run: Run, state: dict[str, Any]) -> dict[str, Any]:
-    if run.world_size > 1 and run.config.train.strategy == "fsdp":
-        for owner, key in [(state, "model"), *((o, "state") for o in state.get("optimizers", ()))]:
-            owner[key] = _map_stored(owner[key], lambda s: attrs.evolve(s, lazy=bool(s.shape)))
+    """Leaves the large parts unread, so that a resume never holds a second copy of them."""
+    is_fsdp = run.world_size > 1 and run.config.train.strategy == "fsdp"
+    # A plugin that wraps `load_checkpoint` to change the state needs real tensors.
+    steering = [plugin for plugin in run.plugins.values() if not getattr(plugin, "observer", False)]
+    goes_to_core = not any(hasattr(plugin, "load_checkpoint") for plugin in steering)
+    unread = []
+    if is_fsdp or goes_to_core:
+        unread += [(state, "model"), *((each, "state") for each in state.get("optimizers", ()))]
+    # Beside a sharded model, core takes a plugin's unread tensor for one that was sharded.
+    if goes_to_core and "rank" in state and not any(map(is_sharded, run.model.parameters())):
+        unread.append((state["rank"], "plugins"))
+    for owner, key in unread:
+        owner[key] = _map_stored(owner[key], lambda s: attrs.evolve(s, lazy=bool(s.shape)))
     read: dict[str, Any] = _map_stored(
         state, lambda stored: stored if stored.lazy else stored.read()
     )

@@ -1,13 +1,16 @@
 """Tensors to and from safetensors files.
 
-The library reads them. Writing is done here, as a stream, so that a file is hashed as it goes,
+Reading is done here because the library maps a whole file, which doubles the address space that a
+resume needs. Writing is done here too, as a stream, so that a file is hashed as it goes,
 only one tensor at a time need be on the CPU, and a full disk is an `OSError`.
 """
 
 import functools
 import json
 import math
+import weakref
 from collections.abc import Iterator, Mapping
+from io import BufferedReader
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +18,8 @@ import attrs
 import torch
 from safetensors import safe_open
 from torch import Tensor
+
+from hookloop_checkpoint._format import CheckpointError
 
 DTYPE_NAMES = {
     torch.bool: "BOOL",
@@ -43,8 +48,26 @@ class TensorFile:
         self._path = path
 
     @functools.cached_property
-    def opened(self) -> Any:
-        return safe_open(self._path, "pt")
+    def _opened(self) -> tuple[BufferedReader, dict[str, Any], int]:
+        """The file, its header, and the place at which the tensors' bytes begin."""
+        file = self._path.open("rb")
+        weakref.finalize(self, file.close)
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        return file, header, file.tell()
+
+    def entries(self) -> dict[str, Any]:
+        """Each tensor's `dtype`, `shape` and `data_offsets`, by its name."""
+        return self._opened[1]
+
+    def read_into(self, place: Tensor, name: str, skip: int = 0) -> None:
+        """Fills `place`, which is contiguous, with the bytes of `name` after the first `skip`."""
+        file, entries, base = self._opened
+        start, end = entries[name]["data_offsets"]
+        file.seek(base + start + skip)
+        fits = start + skip + place.nbytes <= end
+        if not fits or file.readinto(_as_bytes(place).numpy()) != place.nbytes:
+            raise CheckpointError(f"{self._path} holds less of {name} than its shape says.")
 
 
 @attrs.frozen
@@ -57,7 +80,7 @@ class StoredTensor:
     _files: list[TensorFile]
     """The file of each shard, in order."""
     lazy: bool = False
-    """Whether the loop gets it unread, because a rank may need only some of its rows."""
+    """Whether the loop gets it unread, to read it only when it is needed, or only some rows."""
 
     def __getitem__(self, rows: slice) -> Tensor:
         start, stop, stride = rows.indices(self.shape[0])
@@ -69,16 +92,16 @@ class StoredTensor:
             for shard in range(start // size, math.ceil(stop / size)):
                 offset = shard * size
                 first, last = max(start, offset), min(stop, offset + size)
-                stored = self._files[shard].opened.get_slice(self.name)
-                place = result[first - start : last - start]
-                _as_bytes(place).copy_(_as_bytes(stored[first - offset : last - offset]))
+                place, skip = result[first - start : last - start], first - offset
+                self._files[shard].read_into(place, self.name, skip * result[0].nbytes)
         return result
 
     def read(self) -> Tensor:
         if self.shape:
             return self[:]
-        stored: Tensor = self._files[0].opened.get_tensor(self.name)
-        return _as_bytes(stored).clone().view(self.dtype).reshape(())
+        result = torch.empty((), dtype=self.dtype, device="cpu")
+        self._files[0].read_into(result, self.name)
+        return result
 
 
 def shard_size(rows: int, shards: int) -> int:
@@ -87,14 +110,13 @@ def shard_size(rows: int, shards: int) -> int:
 
 
 def read_file(path: Path) -> dict[str, StoredTensor]:
-    file, found = TensorFile(path), {}
-    dtypes = {name: dtype for dtype, name in DTYPE_NAMES.items()}
-    for name in file.opened.offset_keys():
-        entry = file.opened.get_slice(name)
-        found[name] = StoredTensor(
-            name, dtypes[entry.get_dtype()], torch.Size(entry.get_shape()), [file]
-        )
-    return found
+    safe_open(path, "pt", backend="pread")  # This file has no checksum, so the library checks it.
+    file, dtypes = TensorFile(path), {name: dtype for dtype, name in DTYPE_NAMES.items()}
+    entries = sorted(file.entries().items(), key=lambda item: item[1]["data_offsets"])
+    return {
+        name: StoredTensor(name, dtypes[entry["dtype"]], torch.Size(entry["shape"]), [file])
+        for name, entry in entries
+    }
 
 
 T = TypeVar("T", bound=Tensor | StoredTensor)
