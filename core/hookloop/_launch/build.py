@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 import attrs
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from hookloop._checkpoints.attributes import EpochAttributes
 from hookloop._checkpoints.form_table import FormTable
@@ -18,6 +19,7 @@ from hookloop._checkpoints.optimizers import OptimizerState
 from hookloop._checkpoints.outside import OutsideParameters
 from hookloop._checkpoints.plugins import PluginStates
 from hookloop._checkpoints.state import RunState
+from hookloop._config.problems import ConfigError
 from hookloop._data.feed import Feed
 from hookloop._data.randomness import Randomness
 from hookloop._data.source import Source
@@ -26,6 +28,7 @@ from hookloop._distributed.reduction import Reduction, reduction_for
 from hookloop._distributed.wrapping import shards_model
 from hookloop._launch.changes import maths_of
 from hookloop._launch.defaults import LoopDefaults
+from hookloop._launch.dry_pass import DryPass
 from hookloop._launch.recipe import Recipe
 from hookloop._launch.shared_folder import SharedFolder
 from hookloop._loop.batches import Batches
@@ -39,12 +42,14 @@ from hookloop._loop.loop import Loop
 from hookloop._loop.owners import Owners
 from hookloop._loop.rescue import Rescue
 from hookloop._loop.row_writer import RowWriter
+from hookloop._loop.run import Run
 from hookloop._loop.saver import Saver
 from hookloop._loop.sharded_calls import ShardedCalls, collective_modules
 from hookloop._loop.step import Step
 from hookloop._loop.transaction import Transaction
 from hookloop._model.buffers import Buffers
 from hookloop._model.build import build_model
+from hookloop._model.lazy import lazy_modules
 from hookloop._model.modules import of_classes, require_module
 from hookloop._model.recomputation import RecomputedForward
 from hookloop._optim.checks import checked_optimizers, checked_scheduler, may_draw, needs_closure
@@ -76,6 +81,7 @@ class Builder:
 
     _recipe: Recipe
     _owners: Owners
+    _run: Run
     _hooks: Hooks
     _randomness: Randomness
     _saves: bool
@@ -89,6 +95,8 @@ class Builder:
         randomness, device = self._randomness, own.setup.device
         sources = self._sources()
         model = self._model()
+        dry_pass = self._dry_pass(model, sources["train"])
+        dry_pass.before_wrapping()
         wrapped = require_module(hooks.parallelize(model=model), "parallelize")
         reduction = reduction_for(wrapped, model, own.topology, device)
         if own.topology.size > 1 and (modules := collective_modules(wrapped)):
@@ -96,7 +104,7 @@ class Builder:
             self._at_end(ShardedCalls(modules, own.topology, guards, own.activity).close)
         if options.compile:
             wrapped = require_module(torch.compile(wrapped), "torch.compile")
-        optimizers = checked_optimizers(hooks.build_optimizer(model=model), own.topology.size)
+        optimizers = self._optimizers(model, dry_pass)
         own.setup.optimizers = optimizers
 
         lock_step = reduction is not None and reduction.lock_step
@@ -217,6 +225,27 @@ class Builder:
         for module in of_classes(model, classes, "train.activation_checkpointing"):
             self._at_end(RecomputedForward(module, own.metrics.muted).remove)
         return model
+
+    def _dry_pass(self, model: nn.Module, source: Source) -> DryPass:
+        return DryPass(
+            model=model,
+            source=source,
+            options=self._recipe.config.train,
+            hooks=self._recipe.registry.bind(self._run, observers=False),
+            registry=self._recipe.registry,
+            owners=self._owners,
+            randomness=self._randomness,
+        )
+
+    def _optimizers(self, model: nn.Module, dry_pass: DryPass) -> tuple[Optimizer, ...]:
+        try:
+            built = self._hooks.build_optimizer(model=model)
+        except (ValueError, RuntimeError, ConfigError):
+            if not lazy_modules(model):
+                raise
+            dry_pass.run()  # Some, such as Adagrad and Muon, look at the weights when built.
+            built = self._hooks.build_optimizer(model=model)
+        return checked_optimizers(built, self._owners.topology.size)
 
     def _update(self, model: nn.Module, events: Events, reduction: Reduction | None) -> Update:
         own, hooks, optimizers = self._owners, self._hooks, self._owners.setup.optimizers

@@ -149,6 +149,7 @@ class Launch:
         return Builder(
             recipe=self._recipe,
             owners=self._owners,
+            run=self._run,
             hooks=self._hooks,
             randomness=self._randomness,
             saves=saves,

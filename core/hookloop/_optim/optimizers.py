@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from hookloop._config import options
@@ -183,5 +184,12 @@ def _biases_and_norms(model: nn.Module) -> set[nn.Parameter]:
         parameter
         for module in model.modules()
         for name, parameter in module.named_parameters(recurse=False)
-        if parameter.ndim < 2 or name == "bias" or isinstance(module, nn.LayerNorm | nn.RMSNorm)
+        if _is_vector(parameter, module)
+        or name == "bias"
+        or isinstance(module, nn.LayerNorm | nn.RMSNorm)
     }
+
+
+def _is_vector(parameter: nn.Parameter, module: nn.Module) -> bool:
+    """A lazy parameter has no shape yet. Of torch's lazy modules, only the norms have vectors."""
+    return hasattr(module, "num_features") if is_lazy(parameter) else parameter.ndim < 2

@@ -121,10 +121,15 @@ class Registry:
         self._manager.register(holder, f"{CORE} {type(defaults).__name__}")
         return functools.partial(self._manager.unregister, holder)
 
-    def bind(self, run: object) -> Hooks:
+    def bind(self, run: object, *, observers: bool = True) -> Hooks:
         hooks = Hooks(self.guards)
+        left_out = [
+            self._manager.get_plugin(plugin.name)
+            for plugin in self.plugins
+            if plugin.observes and not observers
+        ]
         for name in self.specs:
-            caller = getattr(self._manager.hook, name)
+            caller = self._manager.subset_hook_caller(name, left_out)
             fire: Callable[..., Any] = functools.partial(caller, run=run)
             if not caller.get_hookimpls() and name in _LOOP_EVENTS:
                 fire = _nobody_listens

@@ -13,6 +13,7 @@ from typing import Any
 
 import attrs
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from hookloop import Run
 from hookloop_checkpoint._format import (
@@ -73,7 +74,7 @@ class CheckpointWriter:
     def prepare(self, run: Run) -> None:
         """Allocates the staging buffer. Call it after a step, when the optimizers' state exists."""
         states = [state for optimizer in run.optimizers for state in optimizer.state.values()]
-        values = [*run.model.state_dict().values()]
+        values = [value for value in run.model.state_dict().values() if not is_lazy(value)]
         values += [value for state in states if isinstance(state, dict) for value in state.values()]
         dense = [value for value in values if isinstance(value, Tensor) and not value.is_sparse]
         self._buffer.prefault(

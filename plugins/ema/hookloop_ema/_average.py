@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from hookloop import Run
 from hookloop.kit import is_sharded, local_shard
@@ -40,7 +41,7 @@ class WeightAverage:
         # This is checked at every step, because a plugin may unfreeze a parameter.
         for original in self._originals.values():
             changes = original.requires_grad or original in self._statistics
-            if changes and original not in self._copies:
+            if changes and original not in self._copies and not is_lazy(original):
                 self._copies[original] = _at_least_fp32(original)
         copies, targets = [], []
         for original, copy in self._copies.items():

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from hookloop import ConfigError, Run
 from hookloop.kit import is_sharded
@@ -61,7 +62,8 @@ class LayerMonitor:
         groups = (group for optimizer in self._run.optimizers for group in optimizer.param_groups)
         held = {id(parameter) for group in groups for parameter in group["params"]}
         for name, parameter in self._run.model.named_parameters():
-            if name in self._chosen and parameter.requires_grad and id(parameter) in held:
+            is_trained = parameter.requires_grad and id(parameter) in held
+            if name in self._chosen and is_trained and not is_lazy(parameter):
                 yield name, parameter
 
 

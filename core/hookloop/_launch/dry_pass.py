@@ -1,0 +1,134 @@
+"""Shapes lazy modules by a forward pass that does not count, where something needs their shapes.
+
+DDP and FSDP do, and so do some optimizers. Otherwise the first step shapes them, as in any loop.
+"""
+
+import copy
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import attrs
+import torch
+from torch import nn
+from torch.utils.data import IterableDataset
+
+from hookloop._config.problems import ConfigError
+from hookloop._config.schema import TrainOptions
+from hookloop._data.nested import to_device
+from hookloop._data.randomness import Randomness
+from hookloop._data.source import LoadedBatch, Source
+from hookloop._loop.batches import Batch
+from hookloop._loop.forward import Forward
+from hookloop._loop.owners import Owners
+from hookloop._model.buffers import Buffers
+from hookloop._model.lazy import buffers_kept, lazy_modules
+from hookloop._model.modules import is_meta, of_classes
+from hookloop._plugins.markers import hookimpl
+from hookloop._plugins.registry import Hooks, Registry
+
+logger = logging.getLogger("hookloop")
+
+_FIX = "Call the model on a dummy batch in build_model, or give the module its sizes."
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class DryPass:
+    """Owns one forward pass over the first batch, with the seed of the run's first.
+
+    It leaves no trace in the buffers, the data's order or the metrics, and no observer sees it.
+    """
+
+    _model: nn.Module
+    _source: Source
+    _options: TrainOptions
+    _hooks: Hooks
+    """These leave the observers out."""
+    _registry: Registry
+    _owners: Owners
+    _randomness: Randomness
+
+    def before_wrapping(self) -> None:
+        """Runs it if the model's lazy modules cannot wait for the first step."""
+        model, options = self._model, self._options
+        if not (lazy := lazy_modules(model)):
+            return
+        if is_meta(model):
+            name = next(iter(lazy))
+            raise ConfigError(f"train.meta_init: the module '{name}' is lazy. Give it its sizes.")
+        # A recomputation would not repeat the draws that shaping makes, and so get other dropout.
+        names = options.activation_checkpointing
+        recomputed = of_classes(model, names, "train.activation_checkpointing")
+        if self._owners.topology.size > 1 or any(map(lazy_modules, recomputed)):
+            self.run()
+        if self._owners.topology.size > 1 and (left := lazy_modules(model)):
+            raise ConfigError(
+                f"the first batch does not reach the lazy module '{next(iter(left))}', and "
+                f"several ranks cannot share weights that have no shape. {_FIX}"
+            )
+
+    def run(self) -> None:
+        own, randomness, device = self._owners, self._randomness, self._owners.setup.device
+        hooks, model = self._hooks, self._model.to(device)
+        precision = self._options.precision
+        forward = Forward(model, Buffers(model), precision, device, hooks, randomness, own.metrics)
+        seed = randomness.seed_at("train", 0, 0, 0)
+        with randomness.preserved(), own.metrics.muted(), buffers_kept(model):
+            with self._serving(self._first_batch()):
+                data = hooks.fetch_batch(split="train")
+            try:
+                forward.without_trace(Batch(data, seed, samples=0))
+            except Exception as error:
+                error.add_note(f"This pass shapes lazy modules, before on_train_start. {_FIX}")
+                raise
+        model.zero_grad()
+
+    def _first_batch(self) -> Any:
+        """That of the first rank which has one, so that all ranks reach the same modules."""
+        topology = self._owners.topology
+        with closing(_stand_in(self._source).batches(0, {})) as batches:
+            first: LoadedBatch | None = next(batches, None)
+        having = topology.gather(first is not None and first.samples != 0)
+        if not any(having):
+            raise ConfigError("the 'train' data gave no batch, from which to shape lazy modules.")
+        mine = first and to_device(first.data, torch.device("cpu"))
+        return to_device(topology.broadcast(mine, having.index(True)), self._owners.setup.device)
+
+    @contextmanager
+    def _serving(self, batch: Any) -> Iterator[None]:
+        """Plugins that wrap `fetch_batch` may change a batch's shape, so they must get this one."""
+        handle = self._registry.add_defaults(_OneBatch(batch))
+        try:
+            yield
+        finally:
+            self._registry.remove_defaults(handle)
+
+
+@attrs.frozen(eq=False)
+class _OneBatch:
+    """Owns the batch that `fetch_batch` gives in a dry pass."""
+
+    _batch: Any
+
+    @hookimpl
+    def fetch_batch(self) -> Any:
+        return self._batch
+
+
+def _stand_in(source: Source) -> Source:
+    """A source that can be read without moving a stream's or a loader's own state."""
+    if not source.shards_itself:
+        return source
+    dataset = getattr(source.data, "dataset", None)
+    not_copied = {} if isinstance(dataset, IterableDataset) else {id(dataset): dataset}
+    try:
+        return copy.deepcopy(source, not_copied)
+    except Exception as error:  # whatever the user's objects raise
+        logger.warning(
+            "lazy modules are shaped by the first batch, and the training data cannot be copied "
+            "for that (%s). If it does not start over, training will miss its first batches. %s",
+            error,
+            _FIX,
+        )
+        return source
