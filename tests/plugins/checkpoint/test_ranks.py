@@ -52,6 +52,8 @@ def on_ranks(forked, tmp_path):
             )
             config = SimpleNamespace(train=SimpleNamespace(strategy=strategy, timeout=timeout))
             run = SimpleNamespace(dir=Path("run"), rank=rank, world_size=world_size, config=config)
+            # With a plugin that wraps the hook, a tensor is left unread only for its shards' sake.
+            run.plugins = {"wrapper": SimpleNamespace(load_checkpoint=None)}
             plugin = Checkpoint(**options)
             plugin.on_run_start()
             work(run, plugin)
