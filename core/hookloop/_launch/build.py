@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 import attrs
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from hookloop._checkpoints.attributes import EpochAttributes
 from hookloop._checkpoints.form_table import FormTable
@@ -19,7 +18,6 @@ from hookloop._checkpoints.optimizers import OptimizerState
 from hookloop._checkpoints.outside import OutsideParameters
 from hookloop._checkpoints.plugins import PluginStates
 from hookloop._checkpoints.state import RunState
-from hookloop._config.problems import ConfigError
 from hookloop._data.feed import Feed
 from hookloop._data.randomness import Randomness
 from hookloop._data.source import Source
@@ -49,7 +47,6 @@ from hookloop._loop.step import Step
 from hookloop._loop.transaction import Transaction
 from hookloop._model.buffers import Buffers
 from hookloop._model.build import build_model
-from hookloop._model.lazy import lazy_modules
 from hookloop._model.modules import of_classes, require_module
 from hookloop._model.recomputation import RecomputedForward
 from hookloop._optim.checks import checked_optimizers, checked_scheduler, may_draw, needs_closure
@@ -104,7 +101,8 @@ class Builder:
             self._at_end(ShardedCalls(modules, own.topology, guards, own.activity).close)
         if options.compile:
             wrapped = require_module(torch.compile(wrapped), "torch.compile")
-        optimizers = self._optimizers(model, dry_pass)
+        built = dry_pass.if_needed_by(lambda: hooks.build_optimizer(model=model))
+        optimizers = checked_optimizers(built, own.topology.size)
         own.setup.optimizers = optimizers
 
         lock_step = reduction is not None and reduction.lock_step
@@ -236,16 +234,6 @@ class Builder:
             owners=self._owners,
             randomness=self._randomness,
         )
-
-    def _optimizers(self, model: nn.Module, dry_pass: DryPass) -> tuple[Optimizer, ...]:
-        try:
-            built = self._hooks.build_optimizer(model=model)
-        except (ValueError, RuntimeError, ConfigError):
-            if not lazy_modules(model):
-                raise
-            dry_pass.run()  # Some, such as Adagrad and Muon, look at the weights when built.
-            built = self._hooks.build_optimizer(model=model)
-        return checked_optimizers(built, self._owners.topology.size)
 
     def _update(self, model: nn.Module, events: Events, reduction: Reduction | None) -> Update:
         own, hooks, optimizers = self._owners, self._hooks, self._owners.setup.optimizers

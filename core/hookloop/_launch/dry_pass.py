@@ -1,12 +1,13 @@
 """Shapes lazy modules by a forward pass that does not count, where something needs their shapes.
 
-DDP and FSDP do, and so do some optimizers. Otherwise the first step shapes them, as in any loop.
+DDP and FSDP do, and so do optimizers such as Adagrad and Muon. Otherwise the first step shapes
+them, as in any loop.
 """
 
 import copy
 import logging
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import attrs
@@ -23,7 +24,7 @@ from hookloop._loop.batches import Batch
 from hookloop._loop.forward import Forward
 from hookloop._loop.owners import Owners
 from hookloop._model.buffers import Buffers
-from hookloop._model.lazy import buffers_kept, lazy_modules
+from hookloop._model.lazy import lazy_buffers_kept, lazy_modules
 from hookloop._model.modules import is_meta, of_classes
 from hookloop._plugins.markers import hookimpl
 from hookloop._plugins.registry import Hooks, Registry
@@ -61,22 +62,34 @@ class DryPass:
         names = options.activation_checkpointing
         recomputed = of_classes(model, names, "train.activation_checkpointing")
         if self._owners.topology.size > 1 or any(map(lazy_modules, recomputed)):
-            self.run()
+            self._run()
         if self._owners.topology.size > 1 and (left := lazy_modules(model)):
             raise ConfigError(
                 f"the first batch does not reach the lazy module '{next(iter(left))}', and "
                 f"several ranks cannot share weights that have no shape. {_FIX}"
             )
 
-    def run(self) -> None:
+    def if_needed_by(self, build: Callable[[], object]) -> object:
+        """Calls `build`, and if that fails on a lazy model, once more after the pass."""
+        try:
+            return build()
+        except (ValueError, RuntimeError, ConfigError):
+            if not lazy_modules(self._model):
+                raise
+        self._run()
+        return build()
+
+    def _run(self) -> None:
         own, randomness, device = self._owners, self._randomness, self._owners.setup.device
         hooks, model = self._hooks, self._model.to(device)
         precision = self._options.precision
         forward = Forward(model, Buffers(model), precision, device, hooks, randomness, own.metrics)
         seed = randomness.seed_at("train", 0, 0, 0)
-        with randomness.preserved(), own.metrics.muted(), buffers_kept(model):
-            with self._serving(self._first_batch()):
-                data = hooks.fetch_batch(split="train")
+        with randomness.preserved(), own.metrics.muted(), lazy_buffers_kept(model):
+            # A plugin that wraps `fetch_batch` may change the batch's shape.
+            stop_serving = self._registry.add_defaults(_OneBatch(self._first_batch()))
+            data = hooks.fetch_batch(split="train")
+            stop_serving()
             try:
                 forward.without_trace(Batch(data, seed, samples=0))
             except Exception as error:
@@ -94,15 +107,6 @@ class DryPass:
             raise ConfigError("the 'train' data gave no batch, from which to shape lazy modules.")
         mine = first and to_device(first.data, torch.device("cpu"))
         return to_device(topology.broadcast(mine, having.index(True)), self._owners.setup.device)
-
-    @contextmanager
-    def _serving(self, batch: Any) -> Iterator[None]:
-        """Plugins that wrap `fetch_batch` may change a batch's shape, so they must get this one."""
-        handle = self._registry.add_defaults(_OneBatch(batch))
-        try:
-            yield
-        finally:
-            self._registry.remove_defaults(handle)
 
 
 @attrs.frozen(eq=False)

@@ -41,21 +41,20 @@ def loading_lazy_modules(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def buffers_kept(model: nn.Module) -> Iterator[None]:
-    """Undoes what forward passes do to buffers. A lazy one keeps the values that it starts with."""
-    kept: dict[tuple[nn.Module, str], tuple[Tensor, Tensor]] = {}
+def lazy_buffers_kept(model: nn.Module) -> Iterator[None]:
+    """Encloses a forward pass. Lazy buffers keep the values with which it first shapes them."""
+    first_values: dict[Tensor, Tensor] = {}
 
-    def keep(module: nn.Module, *_: object) -> None:
-        for name, buffer in module.named_buffers(recurse=False):
-            if (module, name) not in kept and not is_lazy(buffer):
-                kept[module, name] = buffer, buffer.detach().clone()
+    def keep(module: nn.Module, _inputs: object) -> None:
+        for buffer in module.buffers(recurse=False):
+            if buffer in lazy and buffer not in first_values and not is_lazy(buffer):
+                first_values[buffer] = buffer.detach().clone()
 
-    for module in model.modules():
-        keep(module)
+    lazy = set(filter(is_lazy, model.buffers()))
     with ExitStack() as hooks:
         for module in lazy_modules(model).values():  # This hook follows the one that shapes it.
             hooks.enter_context(module.register_forward_pre_hook(keep))
         yield
     with torch.no_grad():
-        for (module, name), (buffer, copy) in kept.items():
-            setattr(module, name, buffer.copy_(copy) if buffer.shape == copy.shape else copy)
+        for buffer, values in first_values.items():
+            buffer.copy_(values)

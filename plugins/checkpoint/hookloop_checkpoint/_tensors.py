@@ -66,7 +66,7 @@ class TensorFile:
         start, end = entries[name]["data_offsets"]
         file.seek(base + start + skip)
         fits = start + skip + place.nbytes <= end
-        if not fits or file.readinto(_as_bytes(place).numpy()) != place.nbytes:
+        if not fits or file.readinto(_as_bytes(place).numpy().data) != place.nbytes:
             raise CheckpointError(f"{self._path} holds less of {name} than its shape says.")
 
 
