@@ -82,13 +82,19 @@ def test_such_a_parameter_is_found_again_where_it_joined_in_mid_run():
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_such_a_parameter_trains_on_several_ranks_as_on_one(strategy):
+@pytest.mark.parametrize("model_is_frozen", [False, True])
+def test_such_a_parameter_trains_on_several_ranks_as_on_one(strategy, model_is_frozen):
+    def build_model():
+        return (yield).requires_grad_(not model_is_frozen)
+
     def job():
-        task = WithHead()
+        task, freezer = WithHead(), plugin(build_model=build_model)
         task.head.scale.data += int(
             os.environ.get("RANK", 0)
         )  # Rank 0's value is the one to train.
-        run = train(task, steps=6, batch_size=9, micro_batch_size=2, clip_norm=1, strategy=strategy)
+        run = train(
+            task, freezer, steps=6, batch_size=9, micro_batch_size=2, clip_norm=1, strategy=strategy
+        )
         return torch.cat([whole_weights(run), task.head.scale.detach().reshape(1)])
 
     first, second = on_ranks(2, job)
@@ -159,18 +165,18 @@ def test_what_epoch_events_set_on_the_model_the_task_and_the_data_resumes_exactl
     assert not warnings_in(caplog)
 
 
-@pytest.mark.parametrize("also_at_the_start", [False, True])
-def test_what_a_checkpoint_cannot_hold_of_that_is_warned_of(also_at_the_start, caplog):
+@pytest.mark.parametrize(("stop", "also_at_the_start"), [(7, False), (7, True), (5, False)])
+def test_what_a_checkpoint_cannot_hold_of_that_is_warned_of(stop, also_at_the_start, caplog):
     def set_mask(run):
         run.model.mask = torch.ones(run.epoch)
 
     hooks = {"on_epoch_start": set_mask} | (
         {"on_train_start": set_mask} if also_at_the_start else {}
     )
-    for pause in (7, None):
+    for pause in (stop, None):
         launch("run", Regression(), plugin(**hooks), pause=pause)
     named = [text.partition(" ")[0] for text in warnings_in(caplog)]
-    assert named == ([] if also_at_the_start else ["model.mask"])
+    assert named == ([] if also_at_the_start or stop == 5 else ["model.mask"])
 
 
 def fail_at(step, hook="on_gradients"):

@@ -18,6 +18,8 @@ from hookloop._model.search import attributes_of, reachable
 logger = logging.getLogger("hookloop")
 
 _MAX_ITEMS = 1024
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+"""These hold a module's weights, hooks and mode, which are saved elsewhere or not at all."""
 _ABSENT = "(absent)"
 _OTHER = "(another kind of value)"
 
@@ -55,12 +57,12 @@ class EpochAttributes:
                     holders.setdefault(id(part), (name, part))
         return dict(holders.values())
 
-    def _values(self) -> Values:
+    def _values(self, holders: Mapping[str, object] | None = None) -> Values:
         return {
             (path, name): value
-            for path, holder in self._holders().items()
+            for path, holder in (holders or self._holders()).items()
             for name, value in attributes_of(holder).items()
-            if name != "training" or not isinstance(holder, nn.Module)  # It is saved elsewhere.
+            if name not in _OF_EVERY_MODULE or not isinstance(holder, nn.Module)
         }
 
     @contextmanager
@@ -68,14 +70,14 @@ class EpochAttributes:
         if not self._watch:
             yield
             return
-        before = {key: (value, _plain(value)) for key, value in self._values().items()}
-        known = self._holders().keys()
+        holders = self._holders()
+        before = {key: (value, _plain(value)) for key, value in self._values(holders).items()}
         yield
-        for key, value in self._values().items():
+        for key, value in self._values(holders).items():
             old, plain = before.get(key, (_ABSENT, _ABSENT))
-            replaced = plain is _OTHER and value is not old
-            if key[0] in known and (replaced or _plain(value) != plain):
+            if (plain is _OTHER and value is not old) or _plain(value) != plain:
                 self._changed.add(key)
+        self._warn_of_lost()
 
     def state_dict(self) -> dict[str, Any]:
         values = self._values() if self._changed else {}
@@ -91,26 +93,33 @@ class EpochAttributes:
         unsaved = {path for path, _, _, value in rows if value == _OTHER}
         for path, name, as_built, value in rows:
             self._changed.add(key := (path, name))
-            if value == _OTHER:
+            now = self._as_built.get(key, _ABSENT)
+            if path in unsaved:
                 self._lost[key] = values.get(key, _ABSENT)
-            elif path not in unsaved and as_built == self._as_built.get(key, _ABSENT):
-                self._restored[key] = value  # One that is built differently is the user's change.
+            # One that is built differently has been changed by the user, and keeps its new value.
+            # A launch in the same process may have been handed the object with the saved value.
+            elif now in (as_built, value):
+                self._as_built[key], self._restored[key] = as_built, value
         self._apply()
 
-    def finish_resuming(self) -> None:
+    def finish_resuming(self, *, epoch_started: bool) -> None:
         """It follows `on_train_start`, in which a plugin may have reset or set these attributes."""
         self._apply()
+        self._restored = {}
+        if epoch_started:  # Otherwise on_epoch_start comes next, and may yet set what was lost.
+            self._warn_of_lost()
+
+    def _warn_of_lost(self) -> None:
         values = self._values() if self._lost else {}
-        if lost := [
-            ".".join(key) for key, old in self._lost.items() if values.get(key, _ABSENT) is old
-        ]:
+        lost = [key for key, old in self._lost.items() if values.get(key, _ABSENT) is old]
+        self._lost = {}
+        if lost:
             logger.warning(
                 "%s was set in on_epoch_start or on_epoch_end, which a resume does not repeat, and "
-                "the checkpoint cannot hold it. If the training depends on it, set it from "
+                "the checkpoint cannot restore it. If the training depends on it, set it from "
                 "run.epoch in on_train_start too, or save it in a plugin's state_dict.",
-                ", ".join(lost),
+                ", ".join(map(".".join, lost)),
             )
-        self._restored, self._lost = {}, {}
 
     def _apply(self) -> None:
         holders = self._holders() if self._restored else {}

@@ -222,12 +222,12 @@ def reduction_for(
 
 
 def _reduced_by(wrapped: nn.Module, model: nn.Module) -> list[Tensor]:
-    """The parameters whose gradients the wrapper sums. DDP settles that once, when it is made."""
-    if not isinstance(wrapped, DistributedDataParallel):
-        return list(model.parameters())
-    named, ignored = model.named_parameters(), wrapped.parameters_to_ignore
+    """The parameters whose gradients the wrapper sums. DDP never learns of one that is unfrozen."""
+    ignored = wrapped.parameters_to_ignore if isinstance(wrapped, DistributedDataParallel) else ()
     return [
-        parameter for name, parameter in named if parameter.requires_grad and name not in ignored
+        parameter
+        for name, parameter in model.named_parameters()
+        if is_sharded(parameter) or (parameter.requires_grad and name not in ignored)
     ]
 
 

@@ -29,7 +29,17 @@ def parallelize(
     model.to(device)  # This moves whatever was never on the meta device.
     if topology.size == 1:
         return model
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        _take_rank_zeros_weights(model, device)
+        return model  # DDP refuses such a model. All that is trained lies outside it.
     return CoreDDP(model, forward_sync_buffers=False)  # The loop shares buffers after each step.
+
+
+def _take_rank_zeros_weights(model: nn.Module, device: torch.device) -> None:
+    for tensor in tensors_of(model):
+        on_device = tensor.detach().to(device).contiguous()
+        dist.broadcast(on_device, 0)
+        tensor.detach().copy_(on_device)
 
 
 def _shard(model: nn.Module, units: list[nn.Module], device: torch.device) -> nn.Module:
@@ -47,10 +57,7 @@ def _shard(model: nn.Module, units: list[nn.Module], device: torch.device) -> nn
     if is_meta(model):
         materialise(model, device, finished=shard_if_unit)
     else:
-        for tensor in tensors_of(model):  # Every rank starts from rank 0's weights.
-            on_device = tensor.detach().to(device).contiguous()
-            dist.broadcast(on_device, 0)
-            tensor.detach().copy_(on_device)
+        _take_rank_zeros_weights(model, device)
         for module in children_first(model):
             shard_if_unit(module)
     # Without this, ranks that used different parameters would add up unrelated gradients.

@@ -37,7 +37,7 @@ class Loop:
         """Runs to the end and returns True, or to a pause and returns False."""
         events, position, requests = self._events, self._position, self._requests
         events.fire("on_train_start")
-        self._attributes.finish_resuming()
+        self._attributes.finish_resuming(epoch_started=position.epoch_started)
         self._saver.start()
         self._agree()
         if not position.step_finished:  # The last launch paused in a validation.
