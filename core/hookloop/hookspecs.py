@@ -59,7 +59,8 @@ def build_dataset(run: Run, split: str) -> Any:
 
     Fires for "train", "val" and "test", in that order, before `build_model`. The data is an
     indexable dataset, an `IterableDataset`, or a loader: any other iterable, taken to yield
-    batches. For "val" and "test" it may be a dict of these; the splits are then `val/NAME`.
+    batches. For "val" and "test" it may be a dict of these; the splits are then `val/NAME`,
+    and `val/loss` is the mean over all of them, unless a task or plugin supplies that name.
     Data with a `set_epoch` method is told each training epoch's number, and 0 in an evaluation.
     """
 

@@ -57,6 +57,7 @@ class RunState:
             "grad_norm": update.pop("grad_norm"),
             "updated": update.pop("updated"),
             "latest": rows["latest"],
+            "pooled": rows["pooled"],
             "updater": update,
             "recorder": self.metrics.state_dict(),
             "switches": self.model.changed_switches(),
@@ -86,7 +87,9 @@ class RunState:
         loop = decode(saved["loop"])
         events = loop["progress"]
         self.position.load_state_dict({**loop, "step": saved["step"], "events": events})
-        self.rows.load_state_dict({**events, "latest": loop["latest"]})
+        self.rows.load_state_dict(
+            {**events, "latest": loop["latest"], "pooled": loop.get("pooled")}
+        )
         self.requests.load_state_dict(loop)
         self.metrics.load_state_dict(loop["recorder"])
         self.update.load_state_dict({**loop, **loop["updater"]})

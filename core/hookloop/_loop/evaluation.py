@@ -20,6 +20,7 @@ from hookloop._loop.position import Position
 from hookloop._loop.requests import Requests
 from hookloop._metrics.metrics import Metrics
 from hookloop._metrics.rows import Rows
+from hookloop._metrics.sums import means
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -42,8 +43,8 @@ class Evaluator:
     def evaluate_all(self, kind: str) -> bool:
         """Scores the splits of "val" or "test" that this step lacks. False after a pause."""
         position, activity = self._position, self._activity
-        for split in self._feeds:
-            if split.partition("/")[0] == kind and split not in position.evaluated:
+        for split in self._splits_of(kind):
+            if split not in position.evaluated:
                 if self._requests.pause is None:
                     activity.enter("evaluation")
                     self._footprint.mark_evaluation()
@@ -63,13 +64,19 @@ class Evaluator:
                 if not self._score(self._feeds[split]):
                     return  # An exception would keep wrappers from putting back what they swapped.
                 self._activity.enter("events")
-                scores = metrics.take_split()
+                totals = metrics.take_split()
+            scores = means(totals)
             self._events.seed("derive_metrics")
             hooks.derive_metrics(metrics=scores)
             self._rows.add_scores(split, scores)
+            sets = self._splits_of(split.partition("/")[0])
+            self._rows.pool_loss(split, totals.get(f"{split}/loss", (0.0, 0.0)), sets)
             self._position.note_evaluated(split)
             hooks.on_eval_end(split=split, metrics=MappingProxyType(scores))
             metrics.drop_collected()
+
+    def _splits_of(self, kind: str) -> list[str]:
+        return [split for split in self._feeds if split.partition("/")[0] == kind]
 
     def _score(self, feed: Feed) -> bool:
         """Goes through the split, in steps of one batch a rank. False if a pause cut that short."""

@@ -37,7 +37,7 @@ class RowWriter:
         position, hooks = self._position, self._events.hooks
         self._activity.enter("events")
         self._events.seed("on_metrics")
-        row = self._metrics.take_row(ends_epoch=position.epoch_over, written=self._rows.written)
+        row = self._metrics.take_row(ends_epoch=position.epoch_over, written=self._rows.taken)
         if not self.has_written:
             self._mistakes.check_between_steps()
             row = join(self._core_metrics(), row, "the loop", "the task or a plugin")

@@ -113,15 +113,15 @@ class Metrics:
             self._epoch.reset()
         return means(window | epoch if ends_epoch else window)
 
-    def take_split(self) -> dict[str, float]:
-        """The means of the split being evaluated, over all ranks. It also fills `collected`."""
+    def take_split(self) -> Totals:
+        """The sums of the split being evaluated, over all ranks. It also fills `collected`."""
         parts = self._topology.gather((self._window.sums.totals(), self._collecting))
         pieces: dict[str, list[Tensor]] = {}
         # By batch and then by rank, which is the dataset's own order.
         for _, name, piece in sorted((e for _, part in parts for e in part), key=lambda e: e[0]):
             pieces.setdefault(name, []).append(piece)
         self.collected = {name: torch.cat(kept) for name, kept in pieces.items()}
-        return means(combine(totals for totals, _ in parts))
+        return combine(totals for totals, _ in parts)
 
     def drop_collected(self) -> None:
         self.collected = {}

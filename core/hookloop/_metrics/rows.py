@@ -1,9 +1,10 @@
 """The row of the current step: the metrics that make up one line of metrics.jsonl."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from hookloop._metrics.metrics import two_sources
+from hookloop._metrics.pooled import PooledLosses
 
 
 class Rows:
@@ -15,22 +16,36 @@ class Rows:
         self.scores: dict[str, float] = {}
         """The results of evaluations that are in no row yet."""
         self.latest: dict[str, float] = {}
+        self._pooled = PooledLosses()
+
+    @property
+    def taken(self) -> set[str]:
+        """The names that cannot be written again for this step."""
+        return {name for name in self.written if not self._pooled.yields(name)}
 
     def next_step(self) -> None:
         self.written = {}
+        self._pooled.next_step()
 
     def add_scores(self, split: str, scores: Mapping[str, float]) -> None:
         join(scores, self.scores, f"the split '{split}'", "another split")
         self.scores = {**self.scores, **scores}
+        self._pooled.note_supplied(scores.keys() - {f"{split}/loss"})
+
+    def pool_loss(self, split: str, sums: tuple[float, float], sets: Collection[str]) -> None:
+        self._pooled.add(split, sums, sets)
 
     def take_scores(self) -> dict[str, float]:
         scores, self.scores = self.scores, {}
-        return scores
+        return scores | self._pooled.take()
 
     def extend(self, step: int, training: Mapping[str, float]) -> dict[str, float]:
         """Adds `training` and the waiting scores to the step's row, and returns what is new."""
         new = join(training, self.scores, "training", "an evaluation")
-        join(self.written | {"step": step}, new, "an earlier metric", "the task or a plugin")
+        earlier = dict.fromkeys([*self.taken, "step"], step)
+        join(earlier, new, "an earlier metric", "the task or a plugin")
+        self._pooled.note_supplied(training)
+        new |= self._pooled.take()
         self.written, self.scores = self.written | new, {}
         self.note_latest(new)
         return new
@@ -39,10 +54,15 @@ class Rows:
         self.latest.update(metrics)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"waiting": self.scores, "row": self.written, "latest": self.latest}
+        state = {"waiting": self.scores, "row": self.written, "latest": self.latest}
+        return {**state, "pooled": self._pooled.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.scores, self.written, self.latest = state["waiting"], state["row"], state["latest"]
+        if state["pooled"] is None:
+            self._pooled.infer_state([*self.latest, *self.scores])
+        else:
+            self._pooled.load_state_dict(state["pooled"])
 
 
 def join(
