@@ -2,17 +2,23 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
-import attrs
 import numpy as np
 import torch
 from torch import Tensor
 
 from hookloop import Run, hookspec
+from hookloop_debug._audio import Audio, find_audio
+from hookloop_debug._fields import Fields, is_within, matches, numeric_fields
 from hookloop_debug._nested import fields, shape_of
 from hookloop_debug._text import join_first, shortened
+
+_FIELDS_SHOWN = 8
+_SECONDS = (
+    "{seconds:.4g} s in all: "
+    "min {min_seconds:.3g} s, mean {mean_seconds:.3g} s, max {max_seconds:.3g} s"
+)
 
 
 class DebugHookSpecs:
@@ -24,40 +30,6 @@ class DebugHookSpecs:
 
         It fires on one rank, some steps after the batch was used, and in `hookloop replay`.
         """
-
-
-@attrs.frozen(kw_only=True)
-class Fields:
-    """The patterns that say which of a batch's fields hold lengths, masks, labels and names."""
-
-    lengths: tuple[str, ...] = ("*len", "*lens", "*length", "*lengths")
-    """The fields that hold each sample's length."""
-    audio: tuple[str, ...] = ("*audio*", "*wav*", "*speech*", "*signal*")
-    """Those of the lengths that count audio samples. Default, if none matches: the only one."""
-    masks: tuple[str, ...] = ("*mask", "*masks")
-    """The masks, whose density is the share that is not zero. Any boolean field is one."""
-    labels: tuple[str, ...] = ("*label", "*labels", "*target", "*targets")
-    """The labels, whose density is the share that is not `ignore_index`."""
-    sources: tuple[str, ...] = ("*source", "*sources", "source_id", "dataset", "dataset_name")
-    """The fields that name each sample's source."""
-    ids: tuple[str, ...] = ("id", "ids", "uid", "key", "sample_id*", "utt*_id*", "path", "*_path")
-    """The field that names each sample. The first to match is taken."""
-
-
-def _matches(path: str, patterns: Iterable[str]) -> bool:
-    names = path.lower(), path.lower().rpartition(".")[2]
-    return any(fnmatchcase(name, pattern.lower()) for pattern in patterns for name in names)
-
-
-def _numbers(leaf: Any) -> Tensor | None:
-    """A field's values on the CPU, if they are real numbers."""
-    if isinstance(leaf, Tensor):
-        plain = leaf.layout == torch.strided and not (leaf.is_nested or leaf.is_complex())
-        return leaf.detach().cpu() if plain else None
-    if isinstance(leaf, np.ndarray | np.generic | list | tuple | int | float):
-        array = np.array(leaf, order="C")
-        return torch.from_numpy(array) if array.dtype.kind in "biuf" else None
-    return None
 
 
 def _column(leaf: Any) -> list[Any] | None:
@@ -77,48 +49,78 @@ def layout(batch: Any) -> dict[str, dict[str, Any]]:
     return found
 
 
-def lengths(batch: Any, names: Fields) -> dict[str, Tensor]:
-    found = {p: _numbers(leaf) for p, leaf in fields(batch) if _matches(p, names.lengths)}
-    return {path: x.flatten() for path, x in found.items() if x is not None and x.numel()}
+class BatchReport:
+    """Owns one batch's numeric fields on the CPU, and says what they hold."""
 
+    def __init__(self, batch: Any, names: Fields, sample_rate: float | None) -> None:
+        self._batch, self._names = batch, names
+        self._numbers = numeric_fields(batch)
+        self._rate = sample_rate or 1
+        self._audio = find_audio(self._numbers, names, sample_rate) if sample_rate else Audio()
 
-def statistics(
-    batch: Any, names: Fields, sample_rate: float | None, ignore_index: int
-) -> dict[str, dict[str, Any]]:
-    found, measured = layout(batch), lengths(batch, names)
-    audio = [path for path in measured if _matches(path, names.audio)]
-    audio = audio or (list(measured) if len(measured) == 1 else [])
-    for path, leaf in fields(batch):
-        entry, values = found[path], _numbers(leaf)
-        is_fraction = values is not None and values.is_floating_point()
-        if _matches(path, names.sources) and not is_fraction and (column := _column(leaf)):
-            entry["counts"] = dict(Counter(map(str, column)).most_common())
-        if values is None or not values.numel():
-            continue
-        wide = values.double()
+    def statistics(self, ignore_index: int) -> dict[str, dict[str, Any]]:
+        found = layout(self._batch)
+        for path, leaf in fields(self._batch):
+            values = self._numbers.get(path)
+            is_fraction = values is not None and values.is_floating_point()
+            if matches(path, self._names.sources) and not is_fraction and (column := _column(leaf)):
+                found[path]["counts"] = dict(Counter(map(str, column)).most_common())
+            if values is not None:
+                found[path] |= self._of_numbers(path, values, ignore_index) | self._seconds(path)
+        return found
+
+    def _of_numbers(self, path: str, values: Tensor, ignore_index: int) -> dict[str, Any]:
+        wide, is_fraction = values.double(), values.is_floating_point()
         low, high = wide.min().item(), wide.max().item()
         if not is_fraction:
             low, high = int(low), int(high)
-        entry |= {"min": low, "mean": wide.mean().item(), "max": high}
+        entry = {"min": low, "mean": wide.mean().item(), "max": high}
         if nonfinite := int((~wide.isfinite()).sum()):
             entry["nonfinite"] = nonfinite
-        if path in measured:
+        if self._is_length(path):
             entry["is_length"] = True
-            if sample_rate and path in audio:
-                entry["seconds"] = wide.sum().item() / sample_rate
-        elif values.dtype == torch.bool or _matches(path, names.masks):
+        elif values.dtype == torch.bool or is_within(path, self._names.masks):
             entry["density"] = int((wide != 0).sum()) / wide.numel()
-        elif _matches(path, names.labels) and not is_fraction:
+        elif matches(path, self._names.labels) and not is_fraction:
             entry["density"] = int((wide != ignore_index).sum()) / wide.numel()
-        elif sample_rate and not audio and _matches(path, names.audio) and wide.ndim > 1:
-            entry["padded_seconds"] = len(wide) * wide.shape[-1] / sample_rate
-    return found
+        return entry
+
+    def _is_length(self, path: str) -> bool:
+        counts_audio = path in self._audio.lengths and self._numbers[path].ndim == 1
+        return counts_audio or is_within(path, self._names.lengths)
+
+    def _seconds(self, path: str) -> dict[str, float]:
+        if path in self._audio.padded:
+            return {"padded_seconds": self._audio.padded[path] / self._rate}
+        if path not in self._audio.lengths:
+            return {}
+        each = self._audio.lengths[path].double()
+        figures = {
+            "seconds": each.sum(),
+            "min_seconds": each.min(),
+            "mean_seconds": each.mean(),
+            "max_seconds": each.max(),
+        }
+        return {name: figure.item() / self._rate for name, figure in figures.items()}
+
+    def lengths_of(self, row: int, size: int) -> dict[str, dict[str, float]]:
+        """The lengths and the seconds of sample number `row`, out of `size`, by field."""
+        columns = {}
+        for path, values in self._numbers.items():
+            if self._is_length(path):
+                columns[path] = values.flatten()
+            elif path.endswith("attention_mask") and values.ndim == 2:
+                columns[path] = (values != 0).sum(1)
+        columns |= self._audio.lengths
+        lengths = {path: each[row].item() for path, each in columns.items() if len(each) == size}
+        seconds = {p: n / self._rate for p, n in lengths.items() if p in self._audio.lengths}
+        return {key: each for key, each in (("lengths", lengths), ("seconds", seconds)) if each}
 
 
 def describe_samples(
     run: Run, batch: Any, indices: Sequence[int] | None, rows: Iterable[int], names: Fields
 ) -> list[dict[str, Any]]:
-    columns = (_column(leaf) for path, leaf in fields(batch) if _matches(path, names.ids))
+    columns = (_column(leaf) for path, leaf in fields(batch) if matches(path, names.ids))
     ids = next(filter(None, columns), [])
     samples = []
     for row in rows:
@@ -135,29 +137,39 @@ def describe_samples(
 
 def sample_summary(sample: dict[str, Any]) -> str:
     text = f"sample {sample['index']}" if "index" in sample else f"row {sample['row']}"
-    text += f" (id {sample['id']})" if "id" in sample else ""
+    facts, seconds = [f"id {sample['id']}"] if "id" in sample else [], sample.get("seconds", {})
+    for path, length in sample.get("lengths", {}).items():
+        timed = f" = {seconds[path]:.4g} s" if path in seconds else ""
+        facts.append(f"{field_name(path)} {round(length, 4)}{timed}")
+    text += f" ({', '.join(facts)})" if facts else ""
     return text + (f": {shortened(sample['text'])}" if "text" in sample else "")
 
 
 def fields_summary(found: dict[str, dict[str, Any]]) -> str:
-    parts = []
-    for path, entry in found.items():
+    parts, entries = [], list(found.items())
+    if len(entries) > _FIELDS_SHOWN:  # The audio must not be among those that are left out.
+        entries.sort(key=lambda pair: not has_seconds(pair[1]))
+    for path, entry in entries:
         facts = []
         if entry.get("is_length"):
             facts.append("min {min:g}, mean {mean:.4g}, max {max:g}".format_map(entry))
         for key, form in (
-            ("seconds", "{:.4g} s"),
-            ("padded_seconds", "{:.4g} s with padding"),
-            ("density", "density {:.3g}"),
-            ("nonfinite", "{} non-finite"),
+            ("seconds", _SECONDS),
+            ("padded_seconds", "{padded_seconds:.4g} s with padding"),
+            ("density", "density {density:.3g}"),
+            ("nonfinite", "{nonfinite} non-finite"),
         ):
             if key in entry:
-                facts.append(form.format(entry[key]))
+                facts.append(form.format_map(entry))
         if "counts" in entry:
             facts.append(join_first([f"{name}: {n}" for name, n in entry["counts"].items()]))
         text = f"{field_name(path)} {entry['dtype']}{entry['shape'] or ''}"
         parts.append(f"{text} ({', '.join(facts)})" if facts else text)
-    return join_first(parts, 8)
+    return join_first(parts, _FIELDS_SHOWN)
+
+
+def has_seconds(entry: dict[str, Any]) -> bool:
+    return "seconds" in entry or "padded_seconds" in entry
 
 
 def field_name(path: str) -> str:

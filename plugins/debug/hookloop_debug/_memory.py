@@ -12,7 +12,8 @@ import torch
 
 from hookloop import Run
 from hookloop.kit import printable
-from hookloop_debug._data import Fields, fields_summary, layout, lengths
+from hookloop_debug._data import fields_summary, layout
+from hookloop_debug._fields import Fields, lengths
 from hookloop_debug._nested import batch_size
 from hookloop_debug._text import append, error_summary, logger
 

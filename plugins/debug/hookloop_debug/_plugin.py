@@ -10,7 +10,8 @@ from attrs.validators import ge, gt, le, optional
 
 from hookloop import ConfigError, Run, hookimpl
 from hookloop_debug import _memory
-from hookloop_debug._data import DebugHookSpecs, Fields
+from hookloop_debug._data import DebugHookSpecs
+from hookloop_debug._fields import Fields
 from hookloop_debug._incident_writer import IncidentWriter
 from hookloop_debug._reports import ReportWriter
 from hookloop_debug._spikes import STRIDE, SpikeDetector

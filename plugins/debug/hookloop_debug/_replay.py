@@ -12,8 +12,9 @@ import torch
 
 import hookloop
 from hookloop import ConfigError, Run, Sandbox, hookimpl
-from hookloop_debug._data import DebugHookSpecs, Fields, describe_samples, sample_summary
+from hookloop_debug._data import DebugHookSpecs, describe_samples, sample_summary
 from hookloop_debug._explanation import explain_failure, print_lines
+from hookloop_debug._fields import Fields
 from hookloop_debug._incidents import Incident
 from hookloop_debug._memory import is_out_of_memory
 from hookloop_debug._nested import NoRowsError, batch_size, fields

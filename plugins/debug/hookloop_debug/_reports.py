@@ -83,19 +83,21 @@ class ReportWriter:
     def _describe(self, step: int, batch: Any, indices: Sequence[int] | None) -> None:
         options, size = self._options, batch_size(batch, indices)
         names, rows = options.fields, range(min(options.samples, size or 0))
-        fields = _data.statistics(batch, names, options.sample_rate, options.ignore_index)
+        report = _data.BatchReport(batch, names, options.sample_rate)
+        fields = report.statistics(options.ignore_index)
         samples = _data.describe_samples(self._run, batch, indices, rows, names)
+        samples = [each | report.lengths_of(each["row"], size or 0) for each in samples]
         record = {"step": step, "size": size, "fields": fields, "samples": samples}
         append(self._folder / "data.jsonl", record)
         if self._should_print("data"):
             lines = [f"batch of step {step}: {_data.fields_summary(fields)}"]
-            lines += [_data.sample_summary(s) for s in samples if s.keys() & {"id", "text"}]
+            lines += [_data.sample_summary(s) for s in samples if s.keys() - {"row", "index"}]
             logger.info("\n  ".join(map(printable, lines)))
-            timed = any(entry.keys() & {"seconds", "padded_seconds"} for entry in fields.values())
-            if options.sample_rate and not timed:
+            if options.sample_rate and not any(map(_data.has_seconds, fields.values())):
                 logger.warning(
                     "sample_rate is set, but no field is known to be audio. Name its lengths in "
-                    "the debug plugin's fields.lengths and fields.audio."
+                    "the debug plugin's fields.lengths and fields.audio. If they count frames, "
+                    "set sample_rate to the frames in a second."
                 )
 
     def _should_print(self, kind: str) -> bool:

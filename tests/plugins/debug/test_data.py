@@ -63,6 +63,9 @@ def test_statistics_equal_hand_worked_values(report):
         "mean": 10000,
         "max": 16000,
         "seconds": 2.5,
+        "min_seconds": 0.25,
+        "mean_seconds": 0.625,
+        "max_seconds": 1,
     }
     assert (fields["audio.wave"]["dtype"], fields["audio.wave"]["shape"]) == ("float32", [4, 16000])
     assert fields["text.labels"]["density"] == 5 / 8
@@ -86,11 +89,15 @@ def test_a_tuples_fields_are_named_by_their_places(report):
 
 def test_samples_have_their_ids_and_text_and_stay_text(report, caplog):
     train_on(speech, Debug(), Decoder(lambda batch, index: f"{batch['source'][index]}\x1b[2J\n"))
-    assert report("data")[1]["samples"] == [
+    samples = report("data")[1]["samples"]
+    lengths = [sample.pop("lengths") for sample in samples]
+    assert lengths[1] == {"audio.length": 8000, "text.attention_mask": 2, "text_len": 2}
+    assert samples == [
         {"row": 0, "index": 4, "id": "a", "text": "books\x1b[2J\n"},
         {"row": 1, "index": 5, "id": "b", "text": "calls\x1b[2J\n"},
     ]
-    assert "\n  sample 1 (id b): calls\\x1b[2J\\n" in caplog.messages[0]
+    assert "\n  sample 1 (id b, audio.length 8000, " in caplog.messages[0]
+    assert "text_len 2): calls\\x1b[2J\\n" in caplog.messages[0]
 
 
 def test_a_batch_is_described_as_the_task_got_it(report):
