@@ -22,7 +22,8 @@ class ThroughputMeter:
     def __init__(self, run: Run, peak_flops: float | Literal["measure"] | None) -> None:
         self._run = run
         self._logged: set[str] = set()
-        self._peak = self._find_peak(peak_flops)
+        self._warned_of_mfu = False
+        self._peak, self._peak_source = self._find_peak(peak_flops)
         self._start_step = self._step = run.step
         self._counts = {f"count/{name}": total for name, total in run.counters.items()}
         self._first_step_ended = self._last_step_ended = 0.0
@@ -64,7 +65,29 @@ class ThroughputMeter:
             rates |= {f"{name}_per_device": rate / ranks for name, rate in rates.items()}
         if flops is not None and self._peak is not None:
             rates["mfu"] = flops / seconds / (self._peak * ranks)
+            if rates["mfu"] > 1:
+                self._warn_of_mfu(rates["mfu"], counted="count/flops" in work)
         return rates
+
+    def _warn_of_mfu(self, mfu: float, *, counted: bool) -> None:
+        if self._run.rank > 0 or self._warned_of_mfu:
+            return
+        self._warned_of_mfu = True
+        if counted:
+            flops = "the task counts too many: run.count('flops', n) takes this rank's batch only"
+        else:
+            flops = (
+                "the estimate is too high, as it is with large embedding tables or experts: "
+                "have the task call run.count('flops', n)"
+            )
+        logger.warning(
+            "perf/mfu is %.3g, but no device can exceed 1. Either the peak (%s) is too low: set "
+            "plugins.throughput.peak_flops to one device's FLOP/s in the precision that it "
+            "computes in. Or the FLOPs are wrong because %s.",
+            mfu,
+            self._peak_source,
+            flops,
+        )
 
     def _flops(self, work: Mapping[str, float]) -> float | None:
         if "count/flops" in work:
@@ -96,7 +119,8 @@ class ThroughputMeter:
         seconds = self._last_step_ended - self._first_step_ended
         return max(0, run.total_steps - run.step) * seconds / later_steps
 
-    def _find_peak(self, option: float | Literal["measure"] | None) -> float | None:
+    def _find_peak(self, option: float | Literal["measure"] | None) -> tuple[float | None, str]:
+        """One device's FLOP/s, and a description of that figure and its source."""
         run = self._run
         name = device_name(run.device)
         kind = matmul_dtype(run.model, run.config.train.precision, run.device)
@@ -112,8 +136,9 @@ class ThroughputMeter:
                 "plugins.throughput.peak_flops to one device's FLOP/s, or to 'measure'"
             )
         else:
-            self._log_once(f"MFU is against a peak of {peak / 1e12:.4g} TFLOP/s a device, {source}")
-        return peak
+            source = f"{peak / 1e12:.4g} TFLOP/s a device, {source}"
+            self._log_once(f"MFU is against a peak of {source}")
+        return peak, source
 
     def _log_once(self, notice: str) -> None:
         if self._run.rank == 0 and notice not in self._logged:

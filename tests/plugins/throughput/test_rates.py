@@ -110,6 +110,26 @@ def test_figures_are_the_hand_worked_ones_at_any_accumulation(clock, micro_batch
         }
 
 
+@pytest.mark.parametrize(
+    ("counts", "peak", "cause"),
+    [
+        ({"flops": 1e12}, 1e12, "the task counts too many"),
+        ({"tokens": 1e12}, 156e12, "the estimate is too high"),
+    ],
+)
+def test_an_mfu_above_1_is_kept_and_warned_of_once(clock, caplog, counts, peak, cause):
+    assert column(train(Timed(clock, counts), peak=peak), "mfu") == [2, 2, 2]
+    [warning] = [each.getMessage() for each in caplog.records if each.levelno == logging.WARNING]
+    assert warning.startswith("perf/mfu is 2, but")
+    assert cause in warning
+    assert "plugins.throughput.peak_flops" in warning
+
+
+def test_an_mfu_of_1_is_not_warned_of(clock, caplog):
+    assert column(train(Timed(clock), peak=2e12), "mfu") == [1, 1, 1]
+    assert "exceed" not in caplog.text
+
+
 def test_a_short_step_counts_the_samples_that_it_had(clock):
     rows = train(Timed(clock), batch_size=6, steps=3, log_every=1)  # 6, 6 and 4 samples
     assert column(rows, "samples_per_sec") == [2, 2, 2]
