@@ -11,5 +11,6 @@ optimizer: {use: adamw, lr: 2e-2}
 schedule: {use: cosine, warmup_steps: 5}
 plugins:
   progress:
+  throughput:
   checkpoint:
   debug: {sample_rate: 8000}

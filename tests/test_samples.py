@@ -80,6 +80,11 @@ def test_speech_is_recognised_counted_and_reported():
     assert last["count/audio_tokens"] == 6 * sum(
         len(u.text) * frames[u.source] for u in spoken.values()
     )
+    assert last["count/tokens"] == last["count/audio_tokens"] + last["count/text_tokens"]
+    assert last["perf/tokens_per_sec"] > 0
+    for prefix, names in (("train", "loss/{}"), ("val", "{}/loss")):
+        low, high = sorted(last[f"{prefix}/{names.format(source)}"] for source in frames)
+        assert low < last[f"{prefix}/loss"] < high
     padded = [len(batch["id"]) * batch["audio_len"].max() for batch in batches]
     assert max(padded) <= 4 * 8000
     assert last["count/audio_tokens"] * 80 / sum(padded) > 0.95

@@ -65,16 +65,24 @@ class SpeechAndText:
         letters = lengths.sum()
         run.count("audio_tokens", frames.sum())
         run.count("text_tokens", letters)
+        run.count("tokens", frames.sum() + letters)  # for tokens a second
 
         # Both terms are means over the letters, so that their sum has one true weight.
         scores = heard.log_softmax(-1).transpose(0, 1)
-        speech = functional.ctc_loss(scores, text, frames, lengths, reduction="sum") / letters
-        language = functional.cross_entropy(guessed.mT, text, ignore_index=0)
-        return {
-            "loss": Mean(speech + self.text_weight * language, letters),
-            "speech_loss": Mean(speech, letters),
-            "text_loss": Mean(language, letters),
+        speech = functional.ctc_loss(scores, text, frames, lengths, reduction="none")
+        language = functional.cross_entropy(guessed.mT, text, ignore_index=0, reduction="none")
+        by_utterance = speech + self.text_weight * language.sum(1)
+        losses = {
+            "loss": Mean(by_utterance.sum() / letters, letters),
+            "speech_loss": Mean(speech.sum() / letters, letters),
+            "text_loss": Mean(language.sum() / letters, letters),
         }
+        if run.split == "train":  # In validation, each source is a set of its own.
+            for source in sorted(set(batch["source"])):
+                rows = [row for row, name in enumerate(batch["source"]) if name == source]
+                weight = lengths[rows].sum()
+                losses[f"loss/{source}"] = Mean(by_utterance[rows].sum() / weight, weight)
+        return losses
 
     @hookimpl(optionalhook=True)  # the debug plugin's, for its report
     def decode_sample(self, batch: dict[str, Any], index: int) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from hookloop_progress._screen import Screen
 from hookloop_progress._speed import SpeedEstimator
-from hookloop_progress._text import SEPARATOR, amount, details, duration, headline, named
+from hookloop_progress._text import SEPARATOR, details, duration, headline, main_counters, named
 
 if TYPE_CHECKING:
     from hookloop import Run
@@ -28,6 +28,8 @@ class ProgressReporter:
         """None until training starts, which under `hookloop.evaluate` it never does."""
         self._row: Mapping[str, float] = {}
         self._row_shown = True
+        self._scores: set[str] = set()
+        """The names of the metrics that evaluations print."""
         self._line_due = self._frame_due = 0.0
         self._drawn_step = self._validated_step = -1
         self._eval_batches = 0
@@ -50,6 +52,10 @@ class ProgressReporter:
             self._draw()
 
     def add_row(self, row: Mapping[str, float]) -> None:
+        # No split has announced these: they are pooled over named sets, or a plugin's own.
+        unseen = {n: row[n] for n in ("val/loss", "test/loss") if n in row.keys() - self._scores}
+        if unseen:
+            self._print_line(*named(unseen))
         if self._speed is None or "epoch" not in row:  # late figures, such as the test split's
             return
         step = self._run.step
@@ -75,6 +81,7 @@ class ProgressReporter:
 
     def end_evaluation(self, split: str, metrics: Mapping[str, float]) -> None:
         self._validated_step = self._run.step
+        self._scores.update(metrics)
         self._print_line(*named(metrics) or [f"{split} has no figures"])
 
     def show_text(self, name: str, text: str) -> None:
@@ -88,8 +95,7 @@ class ProgressReporter:
             return
         fields = [outcome, f"{duration(self._speed.elapsed())} elapsed"]
         if self._run.finished:  # else the latest figures are those of an earlier step
-            if "count/tokens" in self._row:
-                fields.append(f"{amount(self._row['count/tokens'])} tokens")
+            fields += main_counters(self._row)
             fields += named({n: v for n, v in self._run.metrics.items() if n.endswith("/loss")})
         self._print_line(*fields)
 

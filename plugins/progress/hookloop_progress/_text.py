@@ -53,8 +53,7 @@ def headline(row: Mapping[str, float]) -> list[str]:
         fields.append(f"loss {number(row['train/loss'])}")
     if "train/lr" in row:
         fields.append(f"lr {row['train/lr']:.3g}")
-    if "count/tokens" in row:
-        fields.append(f"{amount(row['count/tokens'])} tokens")
+    fields += main_counters(row)
     if "perf/tokens_per_sec" in row:
         fields.append(f"{amount(row['perf/tokens_per_sec'])} tokens/s")
     elif rate := row.get("perf/steps_per_sec"):
@@ -71,5 +70,20 @@ def details(row: Mapping[str, float]) -> list[str]:
         for name, value in row.items()
         if name.startswith("train/") and name not in ("train/loss", "train/lr")
     }
+    counters = [f"{amount(n)} {name}" for name, n in _counters(row).items() if _is_detail(name)]
     skipped = row.get("count/skipped_steps")
-    return named(metrics) + ([f"{skipped:.0f} skipped"] if skipped else [])
+    return named(metrics) + counters + ([f"{skipped:.0f} skipped"] if skipped else [])
+
+
+def main_counters(row: Mapping[str, float]) -> list[str]:
+    return [f"{amount(n)} {name}" for name, n in _counters(row).items() if not _is_detail(name)]
+
+
+def _counters(row: Mapping[str, float]) -> dict[str, float]:
+    names = (name for name in row if name.startswith("count/") and name != "count/skipped_steps")
+    return {name.removeprefix("count/"): row[name] for name in names}
+
+
+def _is_detail(counter: str) -> bool:
+    """The bar has no room for core's count, nor for those by source, such as `wiki/tokens`."""
+    return counter == "samples" or "/" in counter

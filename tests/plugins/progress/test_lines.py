@@ -7,7 +7,6 @@ import os
 import subprocess
 import sys
 
-import attrs
 import pytest
 import torch
 
@@ -15,6 +14,7 @@ import hookloop
 import support
 from hookloop_progress import Progress
 from hookloop_progress._text import amount, duration, number
+from processes import on_ranks
 
 
 @pytest.fixture
@@ -41,12 +41,34 @@ def test_a_line_has_the_rows_figures_and_the_loss_of_each_source(show):
     assert lines[1] == (
         f"step 10/40 | epoch 0 | loss {first['train/loss']:.4f} | lr 1e-05 | 10k tokens | "
         f"500 tokens/s | ETA 1:00 | loss/wiki 2.5000 | grad_norm {first['train/grad_norm']:.4f}"
+        " | 40 samples"
     )
     assert lines[-3] == f"step 40/40 | val/loss {last['val/loss']:.4f}"
     assert lines[-1] == (
         "step 40/40 | finished | 1:20 elapsed | 40k tokens | "
         f"train/loss {last['train/loss']:.4f} | val/loss {last['val/loss']:.4f}"
     )
+
+
+def test_every_counter_is_shown(show):
+    def count(run):
+        for name, n in (("audio_tokens", 250), ("text_tokens", 12), ("wiki/tokens", 3)):
+            run.count(name, n)
+
+    _, lines = show(support.plugin(on_step_start=count), steps=10)
+    main = {"10k tokens", "2.5k audio_tokens", "120 text_tokens"}
+    assert main | {"30 wiki/tokens", "40 samples"} < set(lines[-2].split(" | "))
+    assert main < set(lines[-1].split(" | "))
+
+
+def test_the_pooled_loss_follows_those_of_the_sets(show):
+    def build_dataset(split):
+        data = yield
+        return {"a": data, "b": data} if split == "val" else data
+
+    run, lines = show(support.plugin(build_dataset=build_dataset), steps=1)
+    loss = number(run.metrics["val/a/loss"])
+    assert lines[1:4] == [f"step 1/1 | val/{name} {loss}" for name in ("a/loss", "b/loss", "loss")]
 
 
 def steps_shown(lines):
@@ -149,13 +171,13 @@ def test_evaluation_alone_shows_its_figures_only(capsys):
 
 
 def test_other_ranks_print_nothing(capsys):
-    run, progress = attrs.evolve(support.train(steps=1), rank=1, world_size=2), Progress()
-    progress.on_run_start(run)
-    progress.on_train_start()
-    progress.on_step_end()
-    progress.on_media("sample", "text", "hello")
-    progress.on_run_end(run)
-    assert capsys.readouterr().out == ""
+    def printed():
+        support.train(None, Progress(), sender("hello"), steps=1)
+        return capsys.readouterr().out
+
+    first, second = on_ranks(2, printed)
+    assert "hello" in first
+    assert second == ""
 
 
 def sender(value, kind="text", name="sample"):

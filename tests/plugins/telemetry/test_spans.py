@@ -107,7 +107,7 @@ def test_spans_carry_the_counters_of_the_last_row_and_read_none_between(written,
     spy = property(lambda run: (asked.append(run.step), counters(run))[1])
     monkeypatch.setattr(hookloop.Run, "counters", spy)
     train(scored_by(compute_loss), Telemetry(), steps=4, log_every=2)
-    assert set(asked) == {0, 2, 4}
+    assert set(asked) == {0, 4}  # at the start, and for the validation
     third, [validation] = written.spans("step")[2], written.spans("validation")
     assert third["attributes"] == {"step": 3, "samples": 8, "tokens": 20, "counted_at": 2}
     totals = {"step": 4, "samples": 16, "tokens": 40, "counted_at": 4}
