@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from hookloop_progress._bar import Bar
 
 _SECONDS_PER_FRAME = 0.25
+_POOLED = {"val/loss", "test/loss"}
 
 
 class ProgressReporter:
@@ -53,7 +54,7 @@ class ProgressReporter:
 
     def add_row(self, row: Mapping[str, float]) -> None:
         # No split has announced these: they are pooled over named sets, or a plugin's own.
-        unseen = {n: row[n] for n in ("val/loss", "test/loss") if n in row.keys() - self._scores}
+        unseen = {name: row[name] for name in sorted(row.keys() & (_POOLED - self._scores))}
         if unseen:
             self._print_line(*named(unseen))
         if self._speed is None or "epoch" not in row:  # late figures, such as the test split's

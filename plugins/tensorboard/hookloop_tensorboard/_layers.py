@@ -34,6 +34,7 @@ class LayerMonitor:
         if not self._chosen:
             raise ConfigError("tensorboard: include and exclude leave no parameter. Widen them.")
         self.sharded = any(is_sharded(parameter) for parameter in run.model.parameters())
+        self._sharded_in = run if self.sharded else None
         # Without shards, rank 0 has all that there is to know.
         self._takes_part = self.sharded or run.rank == 0
 
@@ -45,13 +46,13 @@ class LayerMonitor:
             modules[module] += [] if parameter.grad is None else [parameter.grad]
         if not modules:
             return {}
-        found = norms(list(modules.values()), self._run, sharded=self.sharded)
+        found = norms(list(modules.values()), self._run.device, sharded_in=self._sharded_in)
         return {name: norm for name, norm in zip(modules, found, strict=True) if norm is not None}
 
     def weight_histograms(self) -> dict[str, Histogram]:
         if not (weights := dict(self._trainable())):
             return {}
-        found = histograms(list(weights.values()), self._run, sharded=self.sharded)
+        found = histograms(list(weights.values()), self._run.device, sharded_in=self._sharded_in)
         return dict(zip(weights, found, strict=True))
 
     def _trainable(self) -> Iterator[tuple[str, Tensor]]:

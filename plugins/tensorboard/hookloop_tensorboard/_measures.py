@@ -1,6 +1,7 @@
 """Norms and histograms of many tensors, worked out on the device and read from it once.
 
-Where `sharded` is true every rank must call, and each counts the rows that it holds.
+`sharded_in` is the run whose ranks hold the tensors' shards, or None if this rank has them whole.
+With a run every rank must call, and each counts the rows that it holds.
 """
 
 import math
@@ -32,29 +33,33 @@ class Histogram:
 
 
 @torch.no_grad()
-def norms(groups: Sequence[Sequence[Tensor]], run: Run, *, sharded: bool) -> list[float | None]:
+def norms(
+    groups: Sequence[Sequence[Tensor]], device: torch.device, *, sharded_in: Run | None
+) -> list[float | None]:
     """The 2-norm of each group of tensors, or None for a group that is empty."""
     # The first row sums squares. The second counts tensors, because a group may be empty on this
     # rank and not on another.
-    sums = torch.zeros(2, len(groups), device=run.device, dtype=_widest(run.device))
+    sums = torch.zeros(2, len(groups), device=device, dtype=_widest(device))
     sums[1] = torch.tensor([len(group) for group in groups])
     for square, group in zip(sums[0], groups, strict=True):
         for tensor in group:
-            values = _own_values(tensor, run.rank, sharded)
+            values = _own_values(tensor, sharded_in)
             kind = torch.promote_types(values.dtype, torch.float32)  # fp16 would overflow
             square += torch.linalg.vector_norm(values, dtype=kind).to(sums).square()
-    if sharded:
-        sums = run.all_reduce(sums)
+    if sharded_in is not None:
+        sums = sharded_in.all_reduce(sums)
     squares, sizes = sums.tolist()
     return [math.sqrt(s) if size else None for s, size in zip(squares, sizes, strict=True)]
 
 
 @torch.no_grad()
-def histograms(tensors: Sequence[Tensor], run: Run, *, sharded: bool) -> list[Histogram]:
-    device, wide = run.device, _widest(run.device)
+def histograms(
+    tensors: Sequence[Tensor], device: torch.device, *, sharded_in: Run | None
+) -> list[Histogram]:
+    wide = _widest(device)
 
     def chunks(tensor: Tensor) -> Iterator[Tensor]:
-        if (values := _own_values(tensor, run.rank, sharded)).numel():
+        if (values := _own_values(tensor, sharded_in)).numel():
             yield from (chunk.to(device, wide) for chunk in values.flatten().split(CHUNK))
 
     # The low end is negated, so that one maximum over the ranks finds both.
@@ -64,8 +69,8 @@ def histograms(tensors: Sequence[Tensor], run: Run, *, sharded: bool) -> list[Hi
             low = chunk.nan_to_num(math.inf, math.inf, math.inf).min()
             high = chunk.nan_to_num(-math.inf, -math.inf, -math.inf).max()
             end.copy_(end.maximum(torch.stack([-low, high])))
-    if sharded:
-        ends = run.all_reduce(ends, "max")
+    if sharded_in is not None:
+        ends = sharded_in.all_reduce(ends, "max")
     ends[:, 0].neg_()
 
     # A row is the sum, the sum of squares, the buckets, and one more for what is not finite.
@@ -78,8 +83,8 @@ def histograms(tensors: Sequence[Tensor], run: Run, *, sharded: bool) -> list[Hi
             row[2:].scatter_add_(0, bucket, row.new_ones(1).expand(len(bucket)))
             finite = chunk.nan_to_num(0, 0, 0)
             row[:2] += torch.stack([finite.sum(), finite.square().sum()])
-    if sharded:
-        sums = run.all_reduce(sums)
+    if sharded_in is not None:
+        sums = sharded_in.all_reduce(sums)
     return [
         Histogram(low, high, total, squares, counts, nonfinite)
         for low, high, total, squares, *counts, nonfinite in torch.cat([ends, sums], 1).tolist()
@@ -90,10 +95,10 @@ def _widest(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def _own_values(tensor: Any, rank: int, sharded: bool) -> Tensor:
+def _own_values(tensor: Any, sharded_in: Run | None) -> Tensor:
     """The real values that this rank counts. Only the first rank counts a replicated tensor."""
     values = local_shard(tensor).detach()
-    is_copy = sharded and rank > 0
+    is_copy = sharded_in is not None and sharded_in.rank > 0
     if is_sharded(tensor):
         places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
         is_copy = any(placement.is_replicate() and index for placement, index in places)

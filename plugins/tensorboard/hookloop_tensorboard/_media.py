@@ -84,7 +84,7 @@ def _audio(tag: str, value: Any) -> Iterator[Summary.Value]:
 
 def _histogram(tag: str, value: Any) -> Iterator[Summary.Value]:
     values = _tensor(value)
-    return summaries.histogram(tag, *histograms([values], values.device, sharded=False))
+    return summaries.histogram(tag, *histograms([values], values.device, sharded_in=None))
 
 
 def _tensor(value: Any) -> Tensor:

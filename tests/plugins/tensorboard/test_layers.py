@@ -1,6 +1,5 @@
 import copy
 import math
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,8 +14,6 @@ from hookloop_tensorboard import TensorBoard
 from hookloop_tensorboard._measures import histograms, norms
 
 ALL = {"gradients_every": 2, "weights_every": 3, "sensitivity_steps": 3}
-
-ONE_RANK = SimpleNamespace(device=torch.device("cpu"), rank=0)
 
 
 def points(board, tag):
@@ -141,7 +138,7 @@ def test_scores_leave_out_skipped_steps_and_come_at_the_end_of_a_short_run(read)
 def test_norms_of_half_sparse_complex_and_absent_gradients():
     sparse = torch.sparse_coo_tensor([[0, 0, 2]], [1.0, 2.0, 4.0], check_invariants=True)
     groups = [[torch.full((4,), 60000.0).half()], [sparse], [torch.tensor([3 + 4j])], []]
-    assert norms(groups, ONE_RANK, sharded=False) == [120000, 5, 5, None]
+    assert norms(groups, torch.device("cpu"), sharded_in=None) == [120000, 5, 5, None]
 
 
 class Reads(TorchFunctionMode):
@@ -156,9 +153,9 @@ class Reads(TorchFunctionMode):
 def test_many_tensors_take_one_read():
     tensors = list(torch.randn(9, 5))
     with Reads() as reads:
-        norms([[tensor] for tensor in tensors], ONE_RANK, sharded=False)
+        norms([[tensor] for tensor in tensors], torch.device("cpu"), sharded_in=None)
         assert reads.count == 1
-        histograms(tensors, ONE_RANK, sharded=False)
+        histograms(tensors, torch.device("cpu"), sharded_in=None)
         assert reads.count == 2
 
 
