@@ -1,12 +1,13 @@
 """Hands out one split's batches on one rank, and remembers how far it has come."""
 
 import copy
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from hookloop._data.checks import DataChecks
+from hookloop._data.counting import Before, Count
 from hookloop._data.hidden_state import HiddenState
 from hookloop._data.nested import fingerprint, to_device
 from hookloop._data.source import Cursor, LoadedBatch, Source
@@ -29,7 +30,9 @@ class Feed:
         topology: Topology,
         *,
         lock_step: bool,
+        is_wrapped: bool,
     ) -> None:
+        """`is_wrapped` says that a plugin may change a batch on its way from `fetch`."""
         self.split = split
         self.source = source
         self.cursor: Cursor = {}
@@ -41,6 +44,8 @@ class Feed:
         self._device = device
         self._topology = topology
         self._lock_step = lock_step
+        self._is_wrapped = is_wrapped
+        self._before_wrappers: Before | None = None
         self._checks = DataChecks(split, source, topology)
         self._hidden = HiddenState(source.contents)
         self._hidden_at_start: dict[str, Any] | None = None
@@ -61,9 +66,21 @@ class Feed:
         return self.has_own_batch or self._passes_left > 0
 
     @property
-    def samples(self) -> int | None:
-        """The number of samples in the latest batch of this rank's own, if that is known."""
-        return None if self._latest is None else self._latest.samples
+    def is_at_last_batch(self) -> bool:
+        """Whether the latest batch of this rank's own is its last in the epoch."""
+        return self._latest is not None and self._latest.ends_epoch
+
+    def count(self, data: Any) -> tuple[int | None, Count | None]:
+        """The samples of the latest own batch, which has come back from the wrappers as `data`.
+
+        The second value is None unless a collate function or a wrapper has affected the first.
+        """
+        if self._latest is None:  # A wrapper has answered for a fetch that failed.
+            return None, None
+        size, before, self._before_wrappers = self._latest.size, self._before_wrappers, None
+        # The places in the first count have been applied by `fetch`.
+        size = (before and before.count(data)) or (size and size._replace(places=None))
+        return (self._latest.samples, None) if size is None else (size.samples, size)
 
     def begin_step(self, epoch: int) -> None:
         self._latest = self._following = None
@@ -108,7 +125,7 @@ class Feed:
         if starts_run:
             self._checks.compare_ranks([marks[rank] for rank in having])
 
-    def fetch(self) -> tuple[Any, list[int] | None]:
+    def fetch(self) -> tuple[Any, Sequence[int] | None]:
         """The next batch, on the device, and its dataset indices if it has any."""
         assert self._batches is not None
         self._passes_left -= 1
@@ -121,7 +138,12 @@ class Feed:
         if self._checks.pending:
             self._checks.look_at(batch)
         data = batch.data if self._device.type == "cpu" else to_device(batch.data, self._device)
-        return data, batch.indices
+        if batch.size is None and not self._is_wrapped:
+            return data, batch.indices
+        size = batch.size or Count(batch.samples)
+        if self._is_wrapped and size.samples and not size.is_blank:
+            self._before_wrappers = Before(data, size.weight or size.samples)
+        return data, size.left_of(batch.indices)
 
     def _no_batch(self) -> RuntimeError:
         return RuntimeError(

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch.utils.data import Dataset
 
 from hookloop._data.contents import Contents
+from hookloop._data.counting import Count, Counted, collate_and_count, count_collated, is_default
 from hookloop._data.generators import Generators
 from hookloop._data.order import Order
 from hookloop._data.randomness import seed_host
@@ -34,6 +35,7 @@ class _Fetcher(Dataset[Any]):
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
         self._dataset = dataset
         self._collate = collate
+        self._is_default = is_default(collate)
 
     def __getitem__(self, request: _Request) -> Any:
         seed, indices = request
@@ -42,11 +44,26 @@ class _Fetcher(Dataset[Any]):
         seed_host(seed)
         try:
             if fetch_many := getattr(self._dataset, "__getitems__", None):
-                return self._collate(fetch_many(indices))
+                return self._collate_fetched(fetch_many(indices), len(indices))
             dataset = self._dataset
-            return self._collate([dataset[index] for index in indices])
+            samples = [dataset[index] for index in indices]
+            if self._is_default:
+                return self._collate(samples)
+            return collate_and_count(self._collate, count_collated, samples)
         except StopIteration as error:  # which would pass for the end of the epoch
             raise RuntimeError(f"the dataset raised StopIteration at one of {indices}") from error
+
+    def _collate_fetched(self, fetched: Any, asked: int) -> Any:
+        """`__getitems__` may leave samples out, or make the batch by itself."""
+        is_whole = isinstance(fetched, list) and len(fetched) == asked
+        if self._is_default:
+            batch = self._collate(fetched)
+            return batch if is_whole else Counted(batch, Count(len(fetched)))
+        if is_whole:
+            return collate_and_count(self._collate, count_collated, fetched)
+        batch = self._collate(fetched)
+        count = count_collated(range(asked), batch)
+        return batch if count is None else Counted(batch, count._replace(places=None))
 
 
 class _Drawn(NamedTuple):
@@ -145,9 +162,12 @@ class Indexed:
                 if type(data) is _Drawn:
                     self._warn_of_copies(data.generator)
                     data = data.batch
+                data, size = data if type(data) is Counted else (data, None)
                 if saves_generators and ends_step and not ends_epoch:
                     after["generators"] = generators.states()
-                yield LoadedBatch(data, len(indices), ends_step, ends_epoch, after, indices=indices)
+                yield LoadedBatch(
+                    data, len(indices), ends_step, ends_epoch, after, None, indices, size
+                )
 
     def _warn_of_copies(self, generator: str) -> None:
         if self._batching.rank == 0 and not self._warned_of_copies:

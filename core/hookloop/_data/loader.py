@@ -1,15 +1,24 @@
 """Batches from a loader of the user's, `train.accumulate` of them a step."""
 
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from hookloop._data.contents import Contents
+from hookloop._data.counting import (
+    Count,
+    Counted,
+    collate_and_count,
+    count_loaded,
+    count_unseen,
+    is_default,
+)
 from hookloop._data.generators import Generators
 from hookloop._data.nested import count_samples
 from hookloop._data.randomness import seed_host
@@ -17,6 +26,14 @@ from hookloop._data.source import Batching, Cursor, LoadedBatch, announce_epoch,
 from hookloop._data.workers import iterate
 
 _END = object()
+
+
+def _is_plain_data_loader(loader: Any) -> bool:
+    """Whether `loader` hands lists of samples to its collate function, and its batches on."""
+    if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
+        return False
+    kind = type(loader)
+    return kind.__iter__ is DataLoader.__iter__ and kind._get_iterator is DataLoader._get_iterator
 
 
 class Loader:
@@ -29,6 +46,8 @@ class Loader:
         self._loader = loader
         self._batching = batching
         self._streams = isinstance(getattr(loader, "dataset", None), IterableDataset)
+        self._sees_samples = _is_plain_data_loader(loader)
+        self._list_lengths: set[int] = set()
         self.readers: int = getattr(loader, "num_workers", 0) if self._streams else 0
 
     @property
@@ -67,8 +86,27 @@ class Loader:
     def batches(self, epoch: int, cursor: Cursor) -> Generator[LoadedBatch, None, None]:
         self.set_epoch(epoch)
         self.carry_over(copy.deepcopy(cursor))
-        with closing(iterate(self._loader)) as source:
+        with closing(iterate(self._counting_loader())) as source:
             yield from self._cut(source, epoch, cursor)
+
+    def _counting_loader(self) -> Any:
+        """A copy of a DataLoader whose collate function also counts, as it alone sees samples."""
+        if not self._sees_samples or is_default(self._loader.collate_fn):
+            return self._loader
+        loader = copy.copy(self._loader)
+        loader.collate_fn = functools.partial(collate_and_count, loader.collate_fn, count_loaded)
+        return loader
+
+    def _counted(self, item: Any) -> tuple[Any, int | None, Count | None]:
+        """The batch, its rows, and what overrides those as its number of samples."""
+        if type(item) is Counted:
+            return item.batch, None, item.size
+        rows, loader = count_samples(item), self._loader
+        if self._sees_samples or is_default(getattr(loader, "collate_fn", None)):
+            return item, rows, None
+        stated = getattr(loader, "batch_size", None)
+        stated = stated if type(stated) is int else None
+        return item, rows, count_unseen(item, rows, stated, self._list_lengths)
 
     def _cut(self, source: Iterator[Any], epoch: int, cursor: Cursor) -> Iterator[LoadedBatch]:
         batching, done = self._batching, cursor.get("batches", 0)
@@ -84,17 +122,19 @@ class Loader:
         with generators.catching_up(cursor.get("generators", {})):
             ahead = read(done)
         for taken in itertools.count(1):
-            if (data := ahead) is _END:
+            if ahead is _END:
                 return
+            data, rows, size = self._counted(ahead)
             if ends_step := taken % batching.accumulate == 0:
                 cursor = {"batches": done + taken, **at_start, **self._snapshot(generators)}
             # One batch ahead, because only a failed read tells that the epoch is over.
             ahead = read(done + taken)
             if ahead is _END:
                 cursor = {"carried": self._snapshot(Generators({}))}
-                yield LoadedBatch(data, count_samples(data), True, True, cursor)
+                yield LoadedBatch(data, rows, True, True, cursor, size=size)
             else:
-                yield LoadedBatch(data, count_samples(data), ends_step, False, cursor, ahead)
+                following = ahead.batch if type(ahead) is Counted else ahead
+                yield LoadedBatch(data, rows, ends_step, False, cursor, following, size=size)
 
     def _snapshot(self, generators: Generators) -> Cursor:
         return snapshot_of(self._loader, generators) if self._batching.resumable else {}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import attrs
 
 from hookloop._data.contents import Contents
+from hookloop._data.counting import Count
 from hookloop._data.generators import Generators
 from hookloop._data.randomness import derive_seed
 
@@ -26,6 +27,8 @@ class LoadedBatch(NamedTuple):
     following: Any = None
     """The next batch, where it has been read already."""
     indices: list[int] | None = None
+    size: Count | None = None
+    """What overrides `samples`, which is only the number that was asked for or the batch's rows."""
 
 
 @attrs.frozen(kw_only=True)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset, get_worker_info
 
 from hookloop._data.contents import Contents
+from hookloop._data.counting import Count, Counted, collate_and_count, count_collated, is_default
 from hookloop._data.generators import Generators, State
 from hookloop._data.randomness import seed_host
 from hookloop._data.source import Batching, Cursor, LoadedBatch, announce_epoch, snapshot_of
@@ -19,7 +20,7 @@ from hookloop._data.workers import in_workers, iterate
 class _Share(NamedTuple):
     """One step's samples, from one reader: a worker, or the loop's own process."""
 
-    batches: list[tuple[Any, int]]
+    batches: list[tuple[Any, int, Count | None]]
     reader: int
     progress: Cursor
 
@@ -57,7 +58,7 @@ class _Reader(IterableDataset[_Share | None]):
             if step >= done:  # the steps before are replayed, for a stream that has no state
                 size = batching.batch_size
                 parts = [taken[start : start + size] for start in range(0, len(taken), size)]
-                batches = [(stream.collate(part), len(part)) for part in parts]
+                batches = [stream.batch_of(part) for part in parts]
                 place = {"steps": step + 1, "dry": dry, **stream.snapshot(generators)}
                 yield _Share(batches, reader, place)
             if dry:
@@ -86,7 +87,7 @@ class Stream:
     ) -> None:
         self.contents = contents
         self.dataset = dataset
-        self.collate = collate
+        self._collate = collate
         self.batching = batching
         self.readers = batching.workers
 
@@ -104,6 +105,13 @@ class Stream:
 
     def fixed_facts(self) -> dict[str, Any]:
         return {"the training stream's workers": self.batching.workers}
+
+    def batch_of(self, samples: list[Any]) -> tuple[Any, int, Count | None]:
+        asked = len(samples)
+        if is_default(self._collate):
+            return self._collate(samples), asked, None
+        batch = collate_and_count(self._collate, count_collated, samples)
+        return (batch.batch, asked, batch.size) if type(batch) is Counted else (batch, asked, None)
 
     def snapshot(self, generators: Generators) -> Cursor:
         return snapshot_of(self.dataset, generators) if self.batching.resumable else {}
@@ -127,16 +135,18 @@ class Stream:
         workers, readers = self.batching.workers, cursor.get("readers", {})
         ahead = next(shares, None)
         while (share := ahead) is not None:
-            for data, samples in share.batches[:-1]:
-                yield LoadedBatch(data, samples, False, False, cursor)
+            for data, samples, size in share.batches[:-1]:
+                yield LoadedBatch(data, samples, False, False, cursor, size=size)
             # One step ahead, because only a failed read tells that the epoch is over.
             ahead = next(shares, None)
-            data, samples = share.batches[-1]
+            data, samples, size = share.batches[-1]
             if ahead is None:
                 # What the stream carries into its next epoch. Workers' copies carry nothing.
                 cursor = {} if workers else {"carried": self.snapshot(Generators({}))}
-                yield LoadedBatch(data, samples, True, True, cursor)
+                yield LoadedBatch(data, samples, True, True, cursor, size=size)
             else:
                 readers = {**readers, str(share.reader): share.progress}
                 cursor = {"readers": readers, "next": (share.reader + 1) % max(workers, 1)}
-                yield LoadedBatch(data, samples, True, False, cursor, ahead.batches[0][0])
+                yield LoadedBatch(
+                    data, samples, True, False, cursor, ahead.batches[0][0], size=size
+                )

@@ -106,8 +106,11 @@ class Builder:
         own.setup.optimizers = optimizers
 
         lock_step = reduction is not None and reduction.lock_step
+        is_wrapped = self._recipe.registry.may_steer("fetch_batch")
         feeds = {
-            split: Feed(split, source, device, own.topology, lock_step=lock_step)
+            split: Feed(
+                split, source, device, own.topology, lock_step=lock_step, is_wrapped=is_wrapped
+            )
             for split, source in sources.items()
         }
         for feed in feeds.values():

@@ -67,6 +67,8 @@ class Task:
                     "pass `lambda model, batch: loss(model(batch[0]), batch[1])`."
                 )
                 raise
+        if batch is None or (isinstance(batch, list | tuple) and not batch):
+            return Mean(0.0, 0)  # The collate function has dropped every sample.
         if not isinstance(batch, list | tuple) or len(batch) != 2:
             raise TypeError(
                 "a loss from torch needs batches of (inputs, targets). For any other batch, "

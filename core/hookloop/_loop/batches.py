@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from hookloop._data.counting import Count
 from hookloop._data.feed import Feed
 from hookloop._data.randomness import Randomness
 from hookloop._distributed.topology import Topology
@@ -23,6 +24,8 @@ class Batch(NamedTuple):
     """Whether it is this rank's last batch of the step."""
     is_padding: bool = False
     """Whether it only keeps this rank in step with the others. It then has no weight."""
+    size: Count | None = None
+    """What else is known of `samples`, where a collate function or a wrapper has affected it."""
 
 
 class Batches:
@@ -75,8 +78,21 @@ class Batches:
         else:
             data = self._hooks.fetch_batch(split=feed.split)
         self._activity.add_data_wait(perf_counter() - asked)
-        samples = 0 if is_padding else feed.samples
-        return Batch(data, self._activity.batch_seed, samples, not feed.has_batch, is_padding)
+        seed, is_last = self._activity.batch_seed, not feed.has_batch
+        if is_padding:
+            return Batch(data, seed, 0, is_last, is_padding=True)
+        samples, count = feed.count(data)
+        if count is None:
+            return Batch(data, seed, samples, is_last)
+        self._activity.note_indices(count.left_of(self._activity.batch_indices))
+        if self._is_alone(feed):  # Its weight then cannot matter.
+            count = count._replace(doubt=None)
+        return Batch(data, seed, samples, is_last, size=count)
+
+    def _is_alone(self, feed: Feed) -> bool:
+        """Whether the latest batch is the whole of its update or its evaluation."""
+        ends = not feed.has_batch if feed.split == "train" else feed.is_at_last_batch
+        return ends and self._activity.batch_number == 0 and self._topology.data_size == 1
 
     def again(self) -> Iterator[Batch]:
         """The training step's batches once more, with the same seeds."""

@@ -1,14 +1,18 @@
 """One forward pass: `compute_loss` under its seed and autocast."""
 
+import logging
+
 import torch
 from torch import nn
 
 from hookloop._data.randomness import Randomness
 from hookloop._loop.batches import Batch
-from hookloop._metrics.mean import Mean, read_result
+from hookloop._metrics.mean import Mean, is_bare, is_void, read_result
 from hookloop._metrics.metrics import Metrics
 from hookloop._model.buffers import Buffers
 from hookloop._plugins.registry import Hooks
+
+logger = logging.getLogger("hookloop")
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -33,25 +37,52 @@ class Forward:
         self._hooks = hooks
         self._randomness = randomness
         self._metrics = metrics
+        self._warned_of_weight = False
 
     def __call__(self, batch: Batch) -> dict[str, Mean]:
         """Returns the loss and the other entries, each with its weight, and records them."""
         if batch.is_padding:
             return {"loss": Mean(self.without_trace(batch).value, 0)}
-        losses = self._compute_loss(batch)
-        self._metrics.add_batch(losses, batch.samples)
+        losses, samples = self._weighed_loss(batch)
+        self._metrics.add_batch(losses, samples)
         return losses
 
     def without_trace(self, batch: Batch) -> Mean:
         """Returns the loss of a pass that changes no metric and no buffer."""
         with self._metrics.muted(), self._buffers.set_aside():
-            return self._compute_loss(batch)["loss"]
+            return self._weighed_loss(batch)[0]["loss"]
 
-    def _compute_loss(self, batch: Batch) -> dict[str, Mean]:
+    def _weighed_loss(self, batch: Batch) -> tuple[dict[str, Mean], int | None]:
+        """Returns the entries, and the number of samples that they cover."""
+        if (size := batch.size) is None:
+            return read_result(self._compute_loss(batch), batch.samples), batch.samples
+        if size.is_blank:
+            return self._loss_of_blank(batch)
+        result = self._compute_loss(batch)
+        if size.doubt is not None and not self._warned_of_weight and is_bare(result):
+            self._warned_of_weight = True
+            logger.warning(
+                "%s, so the weight of %d that its loss gets may be wrong. Have compute_loss "
+                "return Mean(loss, count), with the count of what the loss is a mean over.",
+                *(size.doubt, batch.samples),
+            )
+        return read_result(result, size.weight or batch.samples), batch.samples
+
+    def _loss_of_blank(self, batch: Batch) -> tuple[dict[str, Mean], int | None]:
+        """A task may draw its samples in `compute_loss`, and then needs nothing in its batches."""
+        try:
+            result = self._compute_loss(batch)
+        except Exception as error:
+            error.add_note(
+                "The batch holds no sample. To pass over such a batch, return Mean(0.0, 0) for it."
+            )
+            raise
+        samples = 0 if is_void(result) else batch.samples
+        return read_result(result, samples), samples
+
+    def _compute_loss(self, batch: Batch) -> object:
         self._randomness.set(batch.seed)
         if self._dtype is None:
-            result = self._hooks.compute_loss(model=self.model, batch=batch.data)
-        else:
-            with torch.autocast(self._device.type, self._dtype):
-                result = self._hooks.compute_loss(model=self.model, batch=batch.data)
-        return read_result(result, batch.samples)
+            return self._hooks.compute_loss(model=self.model, batch=batch.data)
+        with torch.autocast(self._device.type, self._dtype):
+            return self._hooks.compute_loss(model=self.model, batch=batch.data)

@@ -83,6 +83,17 @@ def read_result(result: object, samples: int | None) -> dict[str, Mean]:
     return {name: as_mean(name, value, samples) for name, value in _with_loss(result).items()}
 
 
+def is_bare(result: object) -> bool:
+    """Whether the loss in what `compute_loss` returned has no weight of its own."""
+    return not isinstance(result.get("loss") if isinstance(result, Mapping) else result, Mean)
+
+
+def is_void(result: object) -> bool:
+    """Whether the loss is what a task makes of no samples: 0, NaN, or a mean of weight 0."""
+    loss = read_result(result, 1)["loss"]
+    return bool(loss.weight == 0 or loss.value == 0 or loss.value != loss.value)
+
+
 def _with_loss(result: Mapping[str, Any]) -> Mapping[str, Any]:
     if "loss" not in result:
         raise ValueError(f"compute_loss returned {list(result)}, with no 'loss' among them.")
