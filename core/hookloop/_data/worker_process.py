@@ -64,7 +64,7 @@ class ForkServerWorker(Worker, ForkServerProcess):
     """A worker that is forked from multiprocessing's fork server."""
 
 
-_WORKERS = {"fork": ForkWorker, "spawn": SpawnWorker, "forkserver": ForkServerWorker}
+WORKERS = {"fork": ForkWorker, "spawn": SpawnWorker, "forkserver": ForkServerWorker}
 
 
 class WorkerContext(BaseContext):
@@ -79,7 +79,7 @@ class WorkerContext(BaseContext):
         if method == "forkserver" and not _start_fork_server():
             method = "spawn"
         self._name = method
-        self.Process = _WORKERS[method]
+        self.Process = WORKERS[method]
 
 
 def _start_fork_server() -> bool:

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from hookloop._config.problems import ConfigError
 from hookloop._data.source import Batching
-from hookloop._data.worker_process import WorkerContext, init_worker
+from hookloop._data.worker_process import WORKERS, WorkerContext, init_worker
 
 
 def in_workers(
@@ -53,10 +53,12 @@ def iterate(loader: Iterable[Any]) -> Generator[Any, None, None]:
 @contextmanager
 def _with_own_workers(loader: DataLoader[Any]) -> Iterator[None]:
     context, init = loader.multiprocessing_context, loader.worker_init_fn
-    if isinstance(context, WorkerContext):  # Two splits share the loader.
+    method = (context or multiprocessing).get_start_method()
+    # Two splits may share the loader, and a library such as loky has a start method of its own.
+    if isinstance(context, WorkerContext) or method not in WORKERS:
         yield
         return
-    loader.multiprocessing_context = WorkerContext((context or multiprocessing).get_start_method())
+    loader.multiprocessing_context = WorkerContext(method)
     loader.worker_init_fn = functools.partial(init_worker, init)
     try:
         yield
