@@ -1,6 +1,7 @@
 """A plugin's own call to a model whose forward pass is a collective works, or fails at once."""
 
 import copy
+import re
 import threading
 import time
 
@@ -11,8 +12,9 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+import hookloop
 from processes import on_ranks, outcomes_on_ranks
-from support import plugin, train
+from support import ROOT, Regression, plugin, train
 
 INPUTS = torch.ones(1, 4)
 FSDP = {"strategy": "fsdp", "shard": ["Linear"], "steps": 2}
@@ -112,3 +114,16 @@ def test_a_sync_batch_norm_needs_all_ranks_in_training_mode_only():
     assert on_ranks(2, lambda: job("a", on_eval_end=call_on_rank_zero, on_step_end=on_step_end))
     outcomes = outcomes_on_ranks(2, lambda: job("b", on_step_end=call_on_rank_zero))
     assert_refused(outcomes, "the model has a SyncBatchNorm")
+
+
+def test_the_median_of_the_docs_is_right_under_fsdp():
+    page, scope = (ROOT / "docs/your-model.md").read_text(), {"hookloop": hookloop}
+    exec(re.search(r"^class Median:.*?\n\n\n", page, re.M | re.S)[0], scope)
+    inputs, targets = Regression().build_dataset("val").tensors  # seven, on two ranks
+
+    def job():
+        run = train(None, scope["Median"](), sections={"eval": {"batch_size": 1}}, **FSDP)
+        return run.metrics["val/median_error"], (run.model(inputs) - targets).abs().median().item()
+
+    for reported, expected in on_ranks(2, job):
+        assert reported == pytest.approx(expected, abs=1e-6)
