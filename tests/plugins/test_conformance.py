@@ -1,10 +1,13 @@
 """Every first-party plugin passes the check that other people's plugins are offered."""
 
+import gc
 import tomllib
+import weakref
 from pathlib import Path
 
 import pytest
 
+import hookloop
 from hookloop.testing import check_plugin
 from support import ROOT
 
@@ -49,11 +52,40 @@ def write_a_pretrained_model():
     transformers.GPT2LMHeadModel(config).save_pretrained("model")
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_it_conforms(name):
+def write_inputs(name):
     Path("text.jsonl").write_text('{"text": "a b b"}\n{"text": "b a"}\n' * 4)
     if name == "hf-causal-lm":
         write_a_pretrained_model()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_conforms(name):
+    write_inputs(name)
     # Two ranks take three times as long, and each plugin's own tests have some.
     ranks = 2 if name in ("checkpoint", "ema") else 1
     check_plugin(name, OPTIONS[name], ranks=ranks, varies=VARIES.get(name, ()))
+
+
+def is_model_freed(name, folder):
+    """Whether a run's model goes with the run, with no help from the garbage collector."""
+    config = {"run": {"dir": folder}, "train": {"steps": 8, "device": "cpu"}, "eval": {"every": 4}}
+    if name in ("lm", "hf-causal-lm"):
+        config["task"] = {"use": name, **OPTIONS[name]}
+    else:
+        config |= {"task": {"use": "support:Regression"}, "plugins": {name: OPTIONS[name]}}
+    gc.disable()
+    try:
+        run = hookloop.train(config)
+        references = [weakref.ref(each) for each in (run, run.model, *run.model.parameters())]
+        _still_held = list(run.plugins.values())  # as by a caller who made them
+        del run
+        return not any(reference() is not None for reference in references)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_keeps_no_model_alive(name):
+    write_inputs(name)
+    is_model_freed(name, "first")  # Imports keep the frames that they are made in.
+    assert is_model_freed(name, "second")
