@@ -14,6 +14,7 @@ from hookloop import Mean, Run, hookimpl
 from hookloop._launch.launch import Launch
 from hookloop._launch.messages import messages_shown
 from hookloop._launch.recipe import Recipe, load_recipe
+from hookloop._launch.warning_log import warnings_kept
 from hookloop.kit import read_metrics
 from hookloop.testing._comparison import snapshot
 from hookloop.testing._task import TinyTask
@@ -184,8 +185,8 @@ class Trial:
         plugins = [probe, *others] if stored else [probe, *others, self._memory]
         recipe = load_recipe(self.config, [*self.overrides, folder], plugins=plugins)
         probe.clean_up_errors = recipe.registry.guards.clean_up_errors
-        with messages_shown():
-            Launch(recipe).train(accept_changes=False)
+        with messages_shown(), warnings_kept() as warnings:
+            Launch(recipe).train(warnings, accept_changes=False)
         return probe
 
     def result(self, probe: Probe) -> dict[str, object]:
