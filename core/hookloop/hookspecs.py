@@ -192,7 +192,11 @@ def save_checkpoint(run: Run, state: Mapping[str, Any]) -> Path | Future[Path] |
     except that FSDP's tensors are DTensors, split by rows.
 
     Return the path once it is durable, or a future of it: core waits for that before the next
-    save and before `on_run_end`.
+    save and before `on_run_end`. After a failure, `run.ending` is "failed".
+
+    A plugin that says `keeps_final_weights: ClassVar = True` is called once more if `on_train_end`
+    changes the weights, with `state["final"]` set. It stores that state's `"model"` alone, beside
+    the step's checkpoint, and `load_checkpoint` gives it back as `"final_model"`.
     """
 
 
@@ -297,7 +301,11 @@ def on_epoch_end(run: Run) -> None:
 
 @hookspec
 def on_train_end(run: Run) -> None:
-    """The last step is done, validated and handed to `save_checkpoint`. The test split follows."""
+    """The last step is done, validated and handed to `save_checkpoint`. The test split follows.
+
+    Weights that are changed here, as by SWA, are saved too. A longer run resumes from the trained
+    ones.
+    """
 
 
 @hookspec

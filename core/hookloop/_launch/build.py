@@ -298,6 +298,7 @@ class Builder:
             own.rows,
             activity,
             own.topology,
+            registry=self._recipe.registry,
             prepare_folder=folder.prepare_for_save,
         )
         transaction = Transaction(

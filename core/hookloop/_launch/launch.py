@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
+from hookloop._checkpoints.final_weights import final_weights_in
 from hookloop._config.problems import ConfigError
 from hookloop._data.randomness import Randomness
 from hookloop._distributed.topology import Topology
@@ -63,11 +64,12 @@ class Launch:
         require_one_config(self._recipe, owners.topology)
         builder = self._builder(saves=saves)
         with self._folder(saves=saves, warnings=warnings) as folder, self._lifetime.running():
-            job, state = self._start(builder), None
+            job, state, final = self._start(builder), None, None
             if saves or self._recipe.registry.replaces("load_checkpoint"):
                 state = builder.state(job)
                 owners.activity.enter("setup")
                 saved = self._hooks.load_checkpoint()
+                final = final_weights_in(saved)
                 folder.warn_if_restarting(saved)
                 if saved is not None:
                     feed = job.feeds["train"]
@@ -77,9 +79,12 @@ class Launch:
 
             if folder.finished_at == owners.position.step and loop.done():
                 self._explain_nothing_to_train()
+                if state is not None and final is not None:
+                    restore(final, state, owners, job.feeds["train"])
                 owners.rows.note_latest(folder.last_row())
                 owners.activity.end("already_finished")
                 return self._run
+            del final
             folder.begin_training(owners.position.step, owners.rows.written)
             self._lifetime.protect(rescue)
             if finished := loop.train():

@@ -68,7 +68,8 @@ class Loop:
         if not validated or self._requests.pause is not None:
             return False
         self._position.end_training()
-        self._events.fire("on_train_end")
+        with self._saver.keeping_final_weights():
+            self._events.fire("on_train_end")
         tested = self._evaluator.evaluate_all("test")
         self._row_writer.write()
         return tested

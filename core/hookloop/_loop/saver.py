@@ -1,17 +1,20 @@
 """Hands the state to the plugin that stores it, and follows each save to its end."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+from hookloop._checkpoints.final_weights import FinalWeights
 from hookloop._checkpoints.state import RunState
 from hookloop._distributed.topology import Topology
 from hookloop._loop.activity import Activity
 from hookloop._loop.position import Position
 from hookloop._loop.requests import Requests
 from hookloop._metrics.rows import Rows
-from hookloop._plugins.registry import Hooks
+from hookloop._plugins.registry import Hooks, Registry
 
 logger = logging.getLogger("hookloop")
 
@@ -29,6 +32,7 @@ class Saver:
         activity: Activity,
         topology: Topology,
         *,
+        registry: Registry,
         prepare_folder: Callable[[], None],
     ) -> None:
         """With no `state`, no plugin stores checkpoints."""
@@ -39,6 +43,7 @@ class Saver:
         self._rows = rows
         self._activity = activity
         self._topology = topology
+        self._registry = registry
         self._prepare_folder = prepare_folder
         self._saved: object = None
         self._under_way: tuple[int, Future[Path | None]] | None = None
@@ -67,7 +72,27 @@ class Saver:
         if self._state is None or not any(self._topology.maximum([self._moment() != self._saved])):
             return
         self._activity.enter("checkpoint")
-        state = self._state.gather()
+        self._hand_over(self._state.gather())
+
+    @contextmanager
+    def keeping_final_weights(self) -> Iterator[None]:
+        """Encloses `on_train_end`. If that changes the weights, they get a save of their own."""
+        if self._state is None or not self._registry.may_steer("on_train_end"):
+            yield
+            return
+        storable = any(
+            getattr(plugin.instance, "keeps_final_weights", False) is True
+            for plugin in self._registry.implementers("save_checkpoint")
+        )
+        weights = FinalWeights(self._state, self._topology, storable=storable)
+        yield
+        if (state := weights.state_to_save()) is not None:
+            self.finish()  # Final weights need the checkpoint that they belong to.
+            self._prepare_folder()
+            self._activity.enter("checkpoint")
+            self._hand_over(state)
+
+    def _hand_over(self, state: Mapping[str, Any]) -> None:
         future: Future[Path | None] = Future()
         try:
             outcome = self._hooks.save_checkpoint(state=state)

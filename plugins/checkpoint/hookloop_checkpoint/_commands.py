@@ -15,7 +15,7 @@ from typing import IO, Any
 import hookloop
 from hookloop import ConfigError
 from hookloop.kit import atomic_replace, lock_run_folder, printable
-from hookloop_checkpoint._format import CheckpointError, verify, write_file
+from hookloop_checkpoint._format import FINAL, CheckpointError, verify, write_file
 from hookloop_checkpoint._store import CheckpointStore
 
 logger = logging.getLogger("hookloop.checkpoint")
@@ -63,12 +63,13 @@ def _choice(text: str) -> int | str:
 def checkpoints(argv: list[str]) -> int:
     """List a run's checkpoints and verify every byte. Exits with 1 if one is not whole."""
     store = CheckpointStore(_parser("checkpoints", checkpoints).parse_args(argv).run)
-    store.candidates("last")  # refuses a folder that has none
+    store.candidates(max(store.folders(), default=0))  # refuses a folder that has none
     rows, whole, problems = {}, [], []
     for step, folder in reversed(store.folders().items()):
         try:
             manifest = verify(folder)
             size = sum((folder / name).stat().st_size for name in manifest.files())
+            has_final = (folder / FINAL).exists() and bool(verify(folder / FINAL))
         except (CheckpointError, ConfigError, OSError) as error:
             if folder.exists():  # else a running job has just pruned it
                 verdict = "damaged" if isinstance(error, CheckpointError) else "unreadable"
@@ -78,8 +79,11 @@ def checkpoints(argv: list[str]) -> int:
         metric = manifest.best["metric"] if manifest.best else "val/loss"
         score = f"{metric} {manifest.metrics[metric]:.6g}" if metric in manifest.metrics else ""
         facts = [step, manifest.saved_at, f"{size / 1e6:,.2f} MB", manifest.world_size, score]
-        rows[step] = [*map(str, facts), "ok"]
-        whole.append(step)
+        status = "not finite" if manifest.nonfinite else "ok"
+        status += ", after a failure" * manifest.after_failure + ", final weights" * has_final
+        rows[step] = [*map(str, facts), status]
+        if not manifest.nonfinite:
+            whole.append(step)
     best = [step for step in store.by_score() if step in whole]
     for mark, steps in (("last", whole[-1:]), ("best", best[:1])):
         for step in steps:
@@ -146,10 +150,10 @@ def export(argv: list[str]) -> None:
     if output.exists() and not args.force:
         raise ConfigError(f"{output} exists. Replace it with --force, or name another with -o.")
 
-    from hookloop_checkpoint._reader import choose, open_state, without_compile_prefixes
+    from hookloop_checkpoint._reader import open_chosen, without_compile_prefixes
     from hookloop_checkpoint._tensors import DTYPE_NAMES, StoredTensor, stream
 
-    state = open_state(choose(args.run, args.checkpoint))
+    state = open_chosen(args.run, args.checkpoint)
     kept = _kept_weights(state)
     if args.weights is not None and args.weights not in kept:
         fix = f"Choose from: {', '.join(kept)}." if kept else "No plugin has, so leave it out."

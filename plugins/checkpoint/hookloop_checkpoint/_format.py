@@ -17,6 +17,8 @@ FORMAT = 1
 
 FOLDER_NAME = re.compile(r"step-([0-9]{8,})(\.old)?")
 MANIFEST, SUMS, SHARED = "checkpoint.json", "SHA256SUMS", "state"
+FINAL = "final"
+"""The subfolder for the weights that `on_train_end` left. It is laid out as a checkpoint is."""
 TENSOR_TAG = "$tensor"
 
 # Only these errors mean that a file is gone. Any other OSError may be a passing fault of the file
@@ -43,6 +45,14 @@ class Manifest:
     saved_at: str
     metrics: dict[str, float]
     best: dict[str, str] | None
+    after_failure: bool = False
+    nonfinite: list[str] | None = None
+    """The weights that have turned NaN or infinite. It is None if the writer did not look."""
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether it is sound enough to take the place of an earlier checkpoint."""
+        return not self.after_failure and not self.nonfinite
 
     def files(self) -> list[str]:
         """The names of the files that hold the state."""
@@ -61,7 +71,7 @@ def read_manifest(folder: Path) -> Manifest:
         )
     if (named := FOLDER_NAME.fullmatch(folder.name)) and int(named[1]) != fields["step"]:
         raise CheckpointError(f"{folder / MANIFEST} is of step {fields['step']}, unlike its folder")
-    return Manifest(**{name: fields[name] for name in attrs.fields_dict(Manifest)})
+    return Manifest(**{name: fields[name] for name in fields.keys() & attrs.fields_dict(Manifest)})
 
 
 def verify(folder: Path, share: slice = slice(None)) -> Manifest:

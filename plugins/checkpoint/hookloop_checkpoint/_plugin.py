@@ -1,6 +1,7 @@
 """The plugin: when to save, what to keep, and where to start from."""
 
 import functools
+import logging
 import math
 from collections.abc import Generator, Mapping
 from concurrent.futures import Future
@@ -12,10 +13,13 @@ from attrs.validators import ge, optional
 
 from hookloop import ConfigError, Run, hookimpl
 from hookloop.kit import suggest
+from hookloop_checkpoint._finite import FiniteCheck
 from hookloop_checkpoint._reader import initial_weights, resume
 from hookloop_checkpoint._store import CheckpointStore, steps_by_score
 from hookloop_checkpoint._timer import SaveTimer
 from hookloop_checkpoint._writer import CheckpointWriter, finite_metrics
+
+logger = logging.getLogger("hookloop.checkpoint")
 
 
 def _check_metric(_best: object, _field: object, metric: str) -> None:
@@ -56,6 +60,7 @@ class Checkpoint:
     """Saves the run, and resumes it when the same command runs again."""
 
     observer: ClassVar[bool] = True
+    keeps_final_weights: ClassVar[bool] = True
 
     every: int | None = attrs.field(default=None, validator=optional(ge(1)))
     """Save at each multiple of this many steps."""
@@ -76,6 +81,8 @@ class Checkpoint:
 
     _timer: SaveTimer = attrs.field(init=False, repr=False)
     _writer: CheckpointWriter | None = attrs.field(init=False, repr=False, default=None)
+    _finite: FiniteCheck = attrs.field(init=False, repr=False)
+    _warned_of_weights: bool = attrs.field(init=False, repr=False, default=False)
     _saved: dict[int, Mapping[str, float]] = attrs.field(init=False, repr=False, factory=dict)
     """The metrics of each step that has been saved, even if its checkpoint was pruned since."""
     _first_step: int = attrs.field(init=False, repr=False, default=1)
@@ -85,7 +92,7 @@ class Checkpoint:
     @hookimpl
     def on_run_start(self) -> None:
         self._timer = SaveTimer(self.every_minutes, self.max_minutes)
-        self._advanced = self._validated = False
+        self._advanced = self._validated = self._warned_of_weights = False
 
     @hookimpl(wrapper=True)
     def build_dataset(self, split: str) -> Generator[None, object, object]:
@@ -99,18 +106,20 @@ class Checkpoint:
 
     @hookimpl
     def load_checkpoint(self, run: Run) -> Mapping[str, Any] | None:
-        state, store = resume(run), CheckpointStore(run.dir)
+        state, store = resume(run), CheckpointStore(run.dir, run.holds_dir)
         if state is None and self.init_from is not None:
             state = initial_weights(run, Path(self.init_from))
         manifests = store.manifests() if self.best and run.rank == 0 else {}
-        self._saved = {step: manifest.metrics for step, manifest in manifests.items()}
+        self._saved = {step: each.metrics for step, each in manifests.items() if each.is_regular}
         self._writer = CheckpointWriter(
             run, self._best_rule(), functools.partial(self._prune, store)
         )
         return state
 
-    @hookimpl
+    @hookimpl(trylast=True)  # Other plugins may set a mask here.
     def on_train_start(self, run: Run) -> None:
+        if self._writer is not None:
+            self._finite = FiniteCheck(run)
         self._first_step = run.step + 1
         self._timer.start_training()
 
@@ -162,16 +171,53 @@ class Checkpoint:
             run.request_checkpoint()
 
     @hookimpl
+    def on_train_end(self, run: Run) -> None:
+        """Final weights that an interrupted launch saved at this step are about to be made anew."""
+        if run.rank == 0:
+            CheckpointStore(run.dir, run.holds_dir).discard_final(run.step)
+
+    @hookimpl
     def save_checkpoint(self, run: Run, state: Mapping[str, Any]) -> Future[Path]:
         assert self._writer is not None
-        timer = self._timer
+        if state.get("final"):
+            return self._writer.save(state, background=self.background)
+        timer, failed = self._timer, run.ending == "failed"
+        nonfinite = self._finite.broken_weights(run)
+        if (failed or nonfinite) and (instead := self._avoid_save(run, nonfinite)):
+            return instead
         timer.start_save()
-        future = self._writer.save(state, background=self.background)
+        future = self._writer.save(
+            state, background=self.background, after_failure=failed, nonfinite=nonfinite
+        )
         future.add_done_callback(lambda _: timer.end_save())
         timer.return_to_loop()
-        if self.best is not None:
+        if self.best is not None and not nonfinite:
             self._saved[run.step] = finite_metrics(state)
         return future
+
+    def _avoid_save(self, run: Run, nonfinite: list[str]) -> Future[Path] | None:
+        """The outcome of a save that is not made, since it is useless or would replace a sound one.
+
+        Non-finite weights in a run that goes on are saved, and marked, for the user to look at.
+        """
+        folder = CheckpointStore(run.dir).folder_of(run.step)
+        is_taken = run.broadcast(folder.exists())
+        names = ", ".join(nonfinite[:3]) + ", ..." * (len(nonfinite) > 3)
+        outcome: Future[Path] = Future()
+        if nonfinite and (is_taken or run.ending == "failed"):
+            outcome.set_exception(FloatingPointError(f"these weights are not finite: {names}"))
+        elif is_taken:
+            outcome.set_result(folder)
+        elif nonfinite and run.rank == 0 and not self._warned_of_weights:
+            self._warned_of_weights = True
+            logger.warning(
+                "at step %d these weights are not finite: %s. Until they are again, a resume goes "
+                "back to the checkpoint before. Find what writes them. If the values are meant, "
+                "have them there when training starts.",
+                run.step,
+                names,
+            )
+        return outcome if outcome.done() else None
 
     @hookimpl
     def on_checkpoint_failed(self, step: int) -> None:

@@ -7,8 +7,6 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch.distributed as dist
-
 from hookloop import ConfigError, Run
 from hookloop_checkpoint._format import CheckpointError
 
@@ -24,8 +22,7 @@ def gather_results(run: Run, work: Callable[[], T]) -> list[T]:
         outcome = work()
     except (CheckpointError, ConfigError, OSError) as error:
         outcome = error
-    outcomes: list[Any] = [None] * run.world_size
-    dist.all_gather_object(outcomes, outcome)
+    outcomes: list[Any] = run.all_gather(outcome)
     for outcome in outcomes:
         if isinstance(outcome, Exception):
             raise outcome

@@ -13,7 +13,9 @@ from safetensors import SafetensorError
 
 from hookloop import ConfigError, Run
 from hookloop.kit import children, is_sharded, map_leaves
+from hookloop_checkpoint._finite import broken_stored_weights
 from hookloop_checkpoint._format import (
+    FINAL,
     MANIFEST,
     SHARED,
     SUMS,
@@ -37,16 +39,22 @@ def load(
 
     `path` is a run folder, of which `checkpoint` chooses one, a checkpoint folder, or an exported
     file. The weights are under "model". Nothing on disk changes, so the run may still be going.
+
+    Where `on_train_end` changed the weights, the state has those, except with "best", whose score
+    belongs to the trained ones.
     """
-    state: dict[str, Any] = _map_stored(
-        open_state(choose(Path(path), checkpoint)), StoredTensor.read
-    )
+    state: dict[str, Any] = _map_stored(open_chosen(Path(path), checkpoint), StoredTensor.read)
     return state
 
 
-def choose(path: Path, which: int | str) -> Path:
-    """A verified checkpoint folder, or an exported file."""
-    return first_intact(_candidates(path, which), lambda found: found.is_file() or verify(found))
+def open_chosen(path: Path, which: int | str) -> dict[str, Any]:
+    """The state that `load` gives. Its tensors are not read yet."""
+    chosen = first_intact(_candidates(path, which), lambda found: found.is_file() or verify(found))
+    state = open_state(chosen)
+    if which != "best" and (chosen / FINAL).exists():
+        verify(chosen / FINAL)
+        state["model"] = open_state(chosen / FINAL)["model"]
+    return state
 
 
 def _candidates(path: Path, which: int | str) -> list[Path]:
@@ -97,16 +105,34 @@ def _map_stored(value: Any, change: Callable[[StoredTensor], object]) -> Any:
 
 
 def resume(run: Run) -> dict[str, Any] | None:
-    """The state of the run's newest whole checkpoint. Every rank calls it, and all choose alike."""
-    store = CheckpointStore(run.dir)
+    """The state of the run's newest sound checkpoint. Every rank calls it, and all choose alike."""
+    store = CheckpointStore(run.dir, run.holds_dir)
 
     def recover_and_list() -> list[Path]:
         store.recover()
         return list(store.folders().values())
 
     folders = _from_rank_0(run, recover_and_list)
-    if not folders:
-        return None
+    while folders:
+        chosen = _skip_damaged(run, store, folders)
+        state, nonfinite = (
+            open_state(chosen, run.rank, run.world_size),
+            read_manifest(chosen).nonfinite,
+        )
+        if nonfinite is None:
+            nonfinite = broken_stored_weights(run, state["model"])
+        if not nonfinite:
+            return _read_for_loop(run, state) | _final_model(run, chosen)
+        run.all_gather(None)  # Every rank has finished reading the folder that is about to move.
+        if run.rank == 0:
+            message = "%s has moved to %s, because %s is not finite"
+            logger.warning(message, chosen.name, store.set_aside(chosen, "nonfinite"), nonfinite[0])
+        folders = folders[folders.index(chosen) + 1 :]
+    return None
+
+
+def _skip_damaged(run: Run, store: CheckpointStore, folders: list[Path]) -> Path:
+    """Returns the first whole checkpoint, and sets aside those before it."""
     try:
         chosen = _first_intact_on_all_ranks(run, folders)
     except CheckpointError as error:
@@ -117,7 +143,29 @@ def resume(run: Run) -> dict[str, Any] | None:
     if run.rank == 0:
         for folder in folders[: folders.index(chosen)]:
             logger.warning("%s has moved to %s", folder.name, store.set_aside(folder, "damaged"))
-    return _read_for_loop(run, open_state(chosen, run.rank, run.world_size))
+    return chosen
+
+
+def _final_model(run: Run, checkpoint: Path) -> dict[str, Any]:
+    """Core reads these weights only if the run is finished, so their damage stops no resume."""
+    try:
+        final = _final_folder(run, checkpoint)
+    except CheckpointError as error:
+        if run.rank == 0:
+            logger.warning("passing over damaged final weights, for the trained ones: %s", error)
+        return {}
+    if final is None:
+        return {}
+    weights = open_state(final)["model"]
+    unread = _map_stored(weights, lambda s: attrs.evolve(s, lazy=True) if s.shape else s.read())
+    return {"final_model": unread}
+
+
+def _final_folder(run: Run, checkpoint: Path) -> Path | None:
+    if not run.broadcast((checkpoint / FINAL).exists()):
+        return None
+    gather_results(run, lambda: verify(checkpoint / FINAL, slice(run.rank, None, run.world_size)))
+    return checkpoint / FINAL
 
 
 def initial_weights(run: Run, source: Path) -> dict[str, Any]:
@@ -125,6 +173,7 @@ def initial_weights(run: Run, source: Path) -> dict[str, Any]:
         chosen = _first_intact_on_all_ranks(
             run, _from_rank_0(run, lambda: _candidates(source, "last"))
         )
+        chosen = _final_folder(run, chosen) or chosen
         weights = without_compile_prefixes(open_state(chosen)["model"])
     except ConfigError as error:
         raise ConfigError(f"init_from: {error}") from None

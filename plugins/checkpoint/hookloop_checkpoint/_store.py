@@ -4,12 +4,13 @@ import itertools
 import logging
 import secrets
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from hookloop import ConfigError
 from hookloop_checkpoint._format import (
+    FINAL,
     FOLDER_NAME,
     MANIFEST,
     SUMS,
@@ -51,7 +52,9 @@ def first_intact(
 class CheckpointStore:
     """Owns the `checkpoints/` folder: it lists, publishes, prunes and sets aside checkpoints."""
 
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, run_dir: Path, holds_dir: Callable[[], bool] = lambda: True) -> None:
+        """A job passes `run.holds_dir`, and the store then changes nothing in a lost folder."""
+        self._holds_dir = holds_dir
         self.path = run_dir / "checkpoints"
         self.aside = self.path / "set-aside"
 
@@ -88,7 +91,7 @@ class CheckpointStore:
         before it is used.
         """
         manifests = self.manifests()
-        metrics = {step: manifest.metrics for step, manifest in manifests.items()}
+        metrics = {step: each.metrics for step, each in manifests.items() if not each.nonfinite}
         rules = itertools.takewhile(bool, (manifest.best for manifest in manifests.values()))
         return next(filter(None, (steps_by_score(metrics, **rule) for rule in rules if rule)), [])
 
@@ -98,7 +101,7 @@ class CheckpointStore:
         if not folders:
             raise ConfigError(f"{self.path.parent} has no checkpoint. Name a run folder that has.")
         if which == "last":
-            return list(folders.values())
+            return self._with_finite_weights(folders)
         if which == "best":
             if steps := self.by_score():
                 return [folders[step] for step in steps if step in folders]
@@ -111,7 +114,22 @@ class CheckpointStore:
         steps_there = ", ".join(map(str, reversed(folders)))
         raise ConfigError(f"{self.path} has no step {which!r}. Choose from: {steps_there}.")
 
+    def _with_finite_weights(self, folders: Mapping[int, Path]) -> list[Path]:
+        broken = {step for step, manifest in self.manifests().items() if manifest.nonfinite}
+        if broken >= folders.keys():
+            raise ConfigError(
+                f"no checkpoint in {self.path} has finite weights. To open one all the same, "
+                f"choose its step: {max(broken)}."
+            )
+        for step in itertools.takewhile(broken.__contains__, folders):
+            logger.warning("passing over %s, whose weights are not finite", folders[step])
+        return [folder for step, folder in folders.items() if step not in broken]
+
     # Only the process that holds the run folder's lock may call the methods below.
+
+    def require_folder(self) -> None:
+        if not self._holds_dir():
+            raise FileNotFoundError(f"{self.path.parent} is no longer this job's folder")
 
     def scratch(self, name: str) -> Path:
         """A place for work under way, which the next launch clears."""
@@ -119,6 +137,7 @@ class CheckpointStore:
 
     def recover(self) -> None:
         """Finishes or undoes what a killed launch left half done."""
+        self.require_folder()
         for entry in self._entries():
             if entry.name.startswith(_SCRATCH):
                 shutil.rmtree(entry, ignore_errors=True)
@@ -129,6 +148,7 @@ class CheckpointStore:
         """A random id in each manifest, which tells this run's checkpoints from copied ones."""
         path = self.path / ".run-id"
         if not path.exists() or not path.stat().st_size:
+            self.require_folder()
             write_file(path, [secrets.token_hex(8).encode()])
         return path.read_text(errors="replace")
 
@@ -139,6 +159,7 @@ class CheckpointStore:
         target = self.folder_of(step)
         old = target.with_suffix(".old")
         sync(written)
+        self.require_folder()
         # No portable rename replaces a folder. The old one steps aside as `.old`, which readers
         # accept too.
         if target.exists():
@@ -149,6 +170,22 @@ class CheckpointStore:
         if old.exists():
             self._finish_replacing(old)
 
+    def publish_final(self, written: Path, step: int) -> None:
+        """Puts final weights inside their checkpoint, so that they move and go with it."""
+        folder = self.folder_of(step)
+        if folder.is_symlink():
+            raise OSError(f"{folder} is a link, so the final weights cannot go there. Copy it")
+        sync(written)
+        self.require_folder()
+        written.rename(folder / FINAL)
+        sync(folder)
+
+    def discard_final(self, step: int) -> None:
+        folder = self.folder_of(step)
+        if (folder / FINAL).exists() and not folder.is_symlink():
+            with suppress(FileNotFoundError):  # A save under way may be replacing the checkpoint.
+                self._remove(folder / FINAL)
+
     def _finish_replacing(self, old: Path) -> None:
         if not old.with_suffix("").exists():
             old.rename(old.with_suffix(""))
@@ -158,9 +195,18 @@ class CheckpointStore:
             self.set_aside(old, "replaced")
 
     def prune(self, newest: int, best: int) -> None:
-        folders = self.folders()
-        ours = [step for step, folder in folders.items() if self._is_ours(folder)]
-        spared = {*list(folders)[:newest], *ours[:1], *(self.by_score()[:best] if best else ())}
+        """Only regular checkpoints count. Any other stays until a later one is as sound as it."""
+        folders, manifests = self.folders(), self.manifests()
+        ours = [step for step in manifests if self._is_ours(folders[step])]
+        irregular = {step for step, manifest in manifests.items() if not manifest.is_regular}
+        scored = self.by_score() if best else []
+
+        def regular(steps: Iterable[int]) -> list[int]:
+            return [step for step in steps if step not in irregular]
+
+        spared = {*regular(folders)[:newest], *regular(scored)[:best], *scored[:best]}
+        finite = [step for step in ours if not manifests[step].nonfinite]
+        spared |= {*ours[:1], *finite[:1], *regular(ours)[:1]}
         for step in ours:
             if step not in spared:
                 self._remove(folders[step])
@@ -172,15 +218,17 @@ class CheckpointStore:
         except (CheckpointError, ConfigError):
             return False
         names = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
-        nothing_added = names <= {MANIFEST, SUMS, *manifest.files()}
+        nothing_added = names <= {MANIFEST, SUMS, FINAL, *manifest.files()}
         return nothing_added and manifest.run == self.run_id() and not folder.is_symlink()
 
     def _remove(self, folder: Path) -> None:
+        self.require_folder()
         doomed = folder.rename(self.scratch(secrets.token_hex(8)))
         sync(self.path)
         shutil.rmtree(doomed, ignore_errors=True)  # the next launch tries again
 
     def set_aside(self, folder: Path, reason: str) -> Path:
+        self.require_folder()
         self.aside.mkdir(exist_ok=True)
         places = (self.aside / f"{folder.stem}-{reason}-{n}" for n in itertools.count(1))
         place = folder.rename(next(place for place in places if not place.exists()))

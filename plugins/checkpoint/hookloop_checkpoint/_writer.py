@@ -1,10 +1,11 @@
 """One launch's saves: write beside the target, sync, agree, publish, prune."""
 
+import functools
 import logging
 import secrets
 import shutil
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -43,8 +44,10 @@ class _PendingSave:
     """What this rank has to write for one checkpoint, and the scratch folder that it goes in."""
 
     number: int
+    manifest: Callable[..., Manifest]
+    """Makes the manifest, given the run's id and the time."""
     step: int
-    metrics: dict[str, float]
+    is_final: bool
     folder: Path
     trees: dict[str, Any]
     tensor_files: Mapping[str, Iterable[memoryview]]
@@ -52,7 +55,9 @@ class _PendingSave:
 
 def finite_metrics(state: Mapping[str, Any]) -> dict[str, float]:
     """The state's finite metrics. Core stores a NaN or an infinity as a dict, which is left out."""
-    return {name: value for name, value in state["metrics"].items() if not isinstance(value, dict)}
+    metrics = state["metrics"]
+    pairs = metrics.get("$dict", metrics.items())  # Core stores pairs if a name starts with `$`.
+    return {name: value for name, value in pairs if not isinstance(value, dict)}
 
 
 class CheckpointWriter:
@@ -61,7 +66,7 @@ class CheckpointWriter:
     def __init__(self, run: Run, best: dict[str, str] | None, prune: Callable[[], None]) -> None:
         """A collective: every rank makes its writer at the same point."""
         self._dir, self._rank, self._world_size = run.dir, run.rank, run.world_size
-        self._store, self._best, self._prune = CheckpointStore(run.dir), best, prune
+        self._store, self._best, self._prune = CheckpointStore(run.dir, run.holds_dir), best, prune
         self._buffer, self._saves, self._abandoned = StagingBuffer(), 0, False
         # This id is in every scratch folder's name, so that what a crashed launch left is never
         # mistaken for this launch's work.
@@ -81,13 +86,32 @@ class CheckpointWriter:
             split_state({"model": dense, "rank": {}}, self._rank, self._world_size)
         )
 
-    def save(self, state: Mapping[str, Any], *, background: bool) -> Future[Path]:
-        parts = split_state(state, self._rank, self._world_size)
+    def save(
+        self,
+        state: Mapping[str, Any],
+        *,
+        background: bool,
+        after_failure: bool = False,
+        nonfinite: Sequence[str] = (),
+    ) -> Future[Path]:
+        is_final = state.get("final", False)
+        stored = {"model": state["model"], "rank": {}} if is_final else state
+        parts = split_state(stored, self._rank, self._world_size)
+        manifest = functools.partial(
+            Manifest,
+            step=state["step"],
+            world_size=self._world_size,
+            metrics={} if is_final else finite_metrics(state),
+            best=self._best,
+            after_failure=after_failure,
+            nonfinite=list(nonfinite),
+        )
         self._saves += 1
         save = _PendingSave(
             self._saves,
+            manifest,
             state["step"],
-            finite_metrics(state),
+            is_final,
             self._store.scratch(f"{self._launch}-{self._saves}"),
             {stem: part.tree for stem, part in parts.items()},
             self._buffer.stage(parts)
@@ -158,6 +182,7 @@ class CheckpointWriter:
             logger.warning("older checkpoints could not be removed: %s", error)
 
     def _write(self, save: _PendingSave) -> dict[str, str]:
+        self._raise_if_abandoned()
         save.folder.mkdir(parents=True, exist_ok=True)
         files = {f"{stem}.safetensors": content for stem, content in save.tensor_files.items()}
         files |= {f"{stem}.json": [memoryview(to_json(tree))] for stem, tree in save.trees.items()}
@@ -175,27 +200,23 @@ class CheckpointWriter:
     def _raise_if_abandoned(self) -> None:
         if self._abandoned:
             raise InterruptedError("the launch ended before the save did")
+        self._store.require_folder()
 
     def _publish(self, save: _PendingSave, sums: dict[str, str]) -> None:
         for rank in range(1, self._world_size):
             theirs = save.folder / f"{rank_part(rank)}.sha256"
             sums |= read_sums(theirs)
             theirs.unlink()
-        manifest = Manifest(
-            step=save.step,
-            world_size=self._world_size,
-            run=self._store.run_id(),
-            saved_at=datetime.now(UTC).isoformat(timespec="seconds"),
-            metrics=save.metrics,
-            best=self._best,
-        )
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        manifest = save.manifest(run=self._store.run_id(), saved_at=now)
         sums[MANIFEST] = write_file(save.folder / MANIFEST, [to_json(attrs.asdict(manifest), 2)])
         write_sums(save.folder / SUMS, sums)
         with suppress(FileNotFoundError):
             # A resume does not log the earlier steps again, so their lines must be on disk too.
             sync(self._dir / "metrics.jsonl")
         self._raise_if_abandoned()
-        self._store.publish(save.folder, save.step)
+        publish = self._store.publish_final if save.is_final else self._store.publish
+        publish(save.folder, save.step)
 
 
 def _raise_for(failed: int | None) -> None:
