@@ -63,6 +63,8 @@ def _drop_unwritable_output() -> None:
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
+        except BrokenPipeError:
+            pass  # `main` gives this an exit code of its own.
         except OSError:
             with open(os.devnull, "w") as null:
                 os.dup2(null.fileno(), stream.fileno())

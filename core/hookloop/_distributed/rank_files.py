@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,8 @@ def read_failure(run_dir: Path) -> Record | None:
 class RankFiles:
     """Owns this rank's lock and files in `ranks/`. All ranks make theirs together."""
 
-    def __init__(self, run_dir: Path, topology: Topology) -> None:
+    def __init__(self, run_dir: Path, holds_dir: Callable[[], bool], topology: Topology) -> None:
+        self._holds_dir = holds_dir
         self.folder = run_dir / "ranks"
         self._rank = topology.rank
         self._failure: Record | None = None
@@ -83,7 +85,10 @@ class RankFiles:
 
     def failure(self) -> Record | None:
         """The launch's first failure. Once read, it stays known whatever befalls the file."""
-        if (found := read_failure(self.folder.parent)) not in (None, self._old_failure):
+        if not self._holds_dir():  # Nothing is written after a failure, so this guards all writes.
+            summary = f"run.dir: {self.folder.parent} was moved, deleted or taken by another job"
+            self._failure = self._failure or {"rank": None, "summary": summary}
+        elif (found := read_failure(self.folder.parent)) not in (None, self._old_failure):
             self._failure = found
         return self._failure
 

@@ -31,14 +31,19 @@ class Watchdog:
     """Owns the thread that watches the job's progress, and the files through which it does."""
 
     def __init__(
-        self, run_dir: Path, topology: Topology, timeout: float, status: Callable[[], Status]
+        self,
+        run_dir: Path,
+        holds_dir: Callable[[], bool],
+        topology: Topology,
+        timeout: float,
+        status: Callable[[], Status],
     ) -> None:
         self._topology = topology
         self._timeout = timeout
         self._status = status
         self._stop = threading.Event()
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-        self._files = RankFiles(run_dir, topology)
+        self._files = RankFiles(run_dir, holds_dir, topology)
         self._clock = StallClock(status)
         self._thread = threading.Thread(target=self._watch, name="hookloop-watchdog", daemon=True)
         self._thread.start()

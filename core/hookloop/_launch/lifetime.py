@@ -45,7 +45,10 @@ class Lifetime:
             stack.enter_context(self._randomness.preserved())
             stack.enter_context(torch.enable_grad())
             if topology.size > 1:
-                watchdog = Watchdog(self._owners.setup.dir, topology, self._timeout, self._status)
+                setup = self._owners.setup
+                watchdog = Watchdog(
+                    setup.dir, setup.holds_dir, topology, self._timeout, self._status
+                )
                 stack.enter_context(closing(watchdog))
             else:
                 stack.enter_context(closing(StallReporter(self._timeout, self._status)))
@@ -55,7 +58,7 @@ class Lifetime:
                 yield
                 topology.barrier()  # No rank leaves while another may yet fail.
             except Exception as error:
-                explained = watchdog.explain(error) if watchdog else error
+                explained = self._explain(error, watchdog)
                 self._fail(explained)
                 if explained is error:
                     raise
@@ -86,8 +89,15 @@ class Lifetime:
         activity, position = self._owners.activity, self._owners.position
         return Status(activity.heartbeats, position.step + position.in_step, activity.phase)
 
+    def _explain(self, error: Exception, watchdog: Watchdog | None) -> Exception:
+        """A lost folder first shows as any plugin's missing file, or as a rank that has left."""
+        if (claim := self._owners.setup.claim) is not None and not claim.holds():
+            return claim.loss()
+        return watchdog.explain(error) if watchdog else error
+
     def _can_save(self) -> bool:
-        return self._rescue is not None and self._rescue.is_possible()
+        rescue = self._rescue
+        return rescue is not None and self._owners.setup.holds_dir() and rescue.is_possible()
 
     def _fail(self, error: Exception) -> None:
         activity = self._owners.activity

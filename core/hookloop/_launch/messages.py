@@ -4,11 +4,17 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+from hookloop.kit import LogStream
 
 
 class _StderrHandler(logging.Handler):
     """Writes each message to stderr, with the rank where that matters."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stream, self._lines = sys.stderr, LogStream(sys.stderr)
 
     def emit(self, record: logging.LogRecord) -> None:
         level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
@@ -18,12 +24,16 @@ class _StderrHandler(logging.Handler):
             level += "" if record.getMessage().startswith("rank ") else f"rank {rank}: "
         try:
             # Looked up each time: a progress bar or a notebook replaces sys.stderr.
-            sys.stderr.write(f"hookloop: {level}{self.format(record)}\n")
-            sys.stderr.flush()
-        except OSError:
-            pass  # Neither a closed pipe nor a full disk must end the run.
-        except Exception:
+            if self._stream is not sys.stderr:
+                self._stream, self._lines = sys.stderr, LogStream(sys.stderr)
+            self._lines.write(f"hookloop: {level}{self.format(record)}\n")
+        except Exception:  # a closed pipe must not end the run
             self.handleError(record)
+
+    def flush(self) -> None:
+        """Writes the messages that have been waiting for room."""
+        with suppress(Exception):
+            self._lines.write("")
 
 
 @contextmanager
@@ -37,6 +47,7 @@ def messages_shown() -> Iterator[None]:
     try:
         yield
     finally:
+        handler.flush()
         logger.removeHandler(handler)
         logger.setLevel(level)
         logger.propagate = propagate

@@ -10,6 +10,7 @@ from hookloop._config.problems import suggest
 from hookloop.kit._atomic import atomic_replace
 from hookloop.kit._lock import lock_run_folder
 from hookloop.kit._log_file import LogFile
+from hookloop.kit._log_stream import LogStream
 from hookloop.kit._nested import children, leaves, map_leaves, with_children
 from hookloop.kit._reader import read_config, read_metrics, read_warnings
 from hookloop.kit._shards import is_sharded, local_shard
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LogFile",
+    "LogStream",
     "atomic_replace",
     "children",
     "count_samples",

@@ -58,12 +58,12 @@ class LogFile:
             self._waiting_size += len(record)
             self.flush()
 
-    def flush(self) -> None:
-        """Writes as many of the waiting records as there is room for."""
+    def flush(self) -> bool:
+        """Writes as many of the waiting records as there is room for, and says if that was all."""
         # Whoever holds the lock writes this record too. It may be this very thread, interrupted
         # by a signal handler or by its own warning, so waiting could be a deadlock.
         if not self._waiting or not self._may_write() or not self._writing.acquire(blocking=False):
-            return
+            return not self._waiting
         try:
             file = self._open()
             while self._waiting:
@@ -75,6 +75,7 @@ class LogFile:
                 self._on_failure(error)
         finally:
             self._writing.release()
+        return not self._waiting
 
     def close(self) -> None:
         """Tries the waiting records a last time, and closes the file."""

@@ -62,6 +62,8 @@ class IncidentWriter:
     def _keep(self, cause: dict[str, str]) -> None:
         run, folder = self._run, self._next_folder()
         self._written, self._kept_step = self._written + 1, run.step
+        if not run.holds_dir():
+            return
         try:
             self._write(folder, cause)
         except Exception as error:  # a full disk or a broken device must not hide the real cause
@@ -129,7 +131,7 @@ class IncidentWriter:
         path = folder / f"rank-{run.rank}.json"
         with atomic_replace(path, fsync=False, sole_writer=True) as draft:
             draft.write_text(as_json(facts, indent=2))
-        if first:
+        if first and run.holds_dir():
             for old in list(folders(run.dir))[: -self._options.keep_incidents]:
                 shutil.rmtree(old, ignore_errors=True)
 

@@ -4,7 +4,7 @@ import json
 import re
 import resource
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ from hookloop.kit import printable
 from hookloop_debug._data import fields_summary, layout
 from hookloop_debug._fields import Fields, lengths
 from hookloop_debug._nested import batch_size
-from hookloop_debug._text import append, error_summary, logger
+from hookloop_debug._report_files import ReportFiles
+from hookloop_debug._text import error_summary, logger
 
 # Only CUDA's caching allocator has an exception class. Other allocators are known by their
 # messages.
@@ -64,8 +65,9 @@ def report(run: Run, error: Exception, phase: str, batch: Any, names: Fields) ->
         advice,
     ]
     logger.error("%s", "\n  ".join(map(printable, lines)))
-    append(path, record)
-    if run.device.type == "cuda":
+    with closing(ReportFiles(run)) as files:
+        files.append(path, record)
+    if run.device.type == "cuda" and run.holds_dir():
         _save_snapshot(path.with_name(f"cuda-snapshot-rank-{run.rank}-step-{step}.json"))
 
 

@@ -144,7 +144,7 @@ class Debug:
                 self._incident_writer,
                 # These hold on to the model and to some batches.
             )
-            reports.flush(alone=True)
+            reports.close()
 
     def state_dict(self) -> dict[str, Any]:
         return self._spike_detector.state_dict()

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from hookloop import Run
 from hookloop.kit import printable
 from hookloop_debug import _data, _gradients
 from hookloop_debug._nested import batch_size, copied
+from hookloop_debug._report_files import ReportFiles
 from hookloop_debug._step_recorder import RecordedBatch
-from hookloop_debug._text import append, error_summary, logger
+from hookloop_debug._text import error_summary, logger
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -26,6 +28,7 @@ class ReportWriter:
     def __init__(self, run: Run, options: Debug) -> None:
         self.batches_due = options.batches if run.rank == 0 else 0
         self._run, self._options, self._folder = run, options, run.dir / "debug"
+        self._files = ReportFiles(run)
         self._batches: list[tuple[int, Any, Sequence[int] | None]] = []
         self._measurements: list[_gradients.GradientStats] = []
         self._shown: set[str] = set()
@@ -51,7 +54,8 @@ class ReportWriter:
             run.skip_update(f"a spike in {text}")
         indices = [index for _, _, each in batches for index in each or ()]
         path = self._folder / (f"spikes-rank-{run.rank}.jsonl" if run.rank else "spikes.jsonl")
-        append(path, {"step": step, **spikes, "skipped": options.skip_spikes, "indices": indices})
+        record = {"step": step, **spikes, "skipped": options.skip_spikes, "indices": indices}
+        self._files.append(path, record)
         if run.rank == 0:
             run.count("spikes", 1)
             self._spikes += 1
@@ -62,6 +66,7 @@ class ReportWriter:
 
     def flush(self, *, alone: bool = False) -> None:
         """Reads and writes what is waiting. `alone` says that no collective may run."""
+        self._files.flush()
         if not (self._batches or self._measurements):
             return
         batches, self._batches = self._batches, []
@@ -75,10 +80,14 @@ class ReportWriter:
                 logger.warning("the batch of step %d cannot be described: %s", step, why)
         readable = [each for each in waiting if not (alone and each.sharded)]
         for report in _gradients.read(readable, self._run):
-            append(self._folder / "gradients.jsonl", report)
+            self._files.append(self._folder / "gradients.jsonl", report)
             is_bad = report["nonfinite"] and not report["fp16_overflow"]
             if self._should_print("non-finite" if is_bad else "gradients"):
                 (logger.warning if is_bad else logger.info)(printable(_gradients.summary(report)))
+
+    def close(self) -> None:
+        with closing(self._files):
+            self.flush(alone=True)
 
     def _describe(self, step: int, batch: Any, indices: Sequence[int] | None) -> None:
         options, size = self._options, batch_size(batch, indices)
@@ -88,7 +97,7 @@ class ReportWriter:
         samples = _data.describe_samples(self._run, batch, indices, rows, names)
         samples = [each | report.lengths_of(each["row"], size or 0) for each in samples]
         record = {"step": step, "size": size, "fields": fields, "samples": samples}
-        append(self._folder / "data.jsonl", record)
+        self._files.append(self._folder / "data.jsonl", record)
         if self._should_print("data"):
             lines = [f"batch of step {step}: {_data.fields_summary(fields)}"]
             lines += [_data.sample_summary(s) for s in samples if s.keys() - {"row", "index"}]

@@ -132,7 +132,7 @@ class CausalLM(pretrained.Pretrained):
                     f"{counters.get(f'{source}/no_target', 0):,} had nothing left to learn"
                 )
         weights = pretrained.whole_weights(run.model, keep=run.rank == 0)
-        if run.rank == 0:
+        if run.rank == 0 and run.holds_dir():
             folder = run.dir / "hf"
             if moved := pretrained.save(run.model, weights, self._tokenizer, folder):
                 logger.info("the earlier result has moved to %s", moved)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, TextIO
 
+from hookloop.kit import LogStream
 from hookloop_progress._text import display_line, encodable
 
 _ERASE_BELOW = "\x1b[J"
@@ -23,6 +24,7 @@ class Screen:
         self._stream = sys.stdout
         self.encoding: str = getattr(self._stream, "encoding", None) or "utf-8"
         self.is_terminal = _is_terminal(self._stream)
+        self._lines = None if self.is_terminal or not self._stream else LogStream(self._stream)
         self._frame = ""
         self._mid_line = False
         self._pid = os.getpid()
@@ -77,7 +79,11 @@ class Screen:
     def _send(self, text: str) -> None:
         """Never raises, because a failure to print must not end the run."""
         try:
-            print(encodable(text, self.encoding), end="", file=self._stream, flush=True)
+            text = encodable(text, self.encoding)
+            if self._lines is not None:
+                self._lines.write(text)
+            else:
+                print(text, end="", file=self._stream, flush=True)
         except (OSError, ValueError) as error:
             hung_up = self.is_terminal and not _is_terminal(self._stream)
             if hung_up or isinstance(error, BrokenPipeError):

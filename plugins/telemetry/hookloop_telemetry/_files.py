@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from hookloop import ConfigError
-from hookloop.kit import atomic_replace
+from hookloop.kit import LogFile, atomic_replace
 
 FORMAT = 1
 
@@ -47,12 +47,11 @@ def parse(text: bytes, source: Path) -> Record | None:
     return record
 
 
-def append(log: Path, records: Iterable[Record]) -> None:
+def append(log: LogFile, records: Iterable[Record]) -> None:
     if lines := "".join(json.dumps({"format": FORMAT, **record}) + "\n" for record in records):
-        with log.open("a+b") as file:
-            file.seek(max(file.tell() - 1, 0))
-            is_torn = file.read(1) not in (b"", b"\n")
-            file.write(b"\n" * is_torn + lines.encode())
+        log.append(lines.encode())
+    else:
+        log.flush()
 
 
 def read(log: Path) -> list[Record]:

@@ -266,6 +266,7 @@ class LaunchTracker:
         try:
             self.flush(self._mark)
             if self._writer is not None:
+                self._writer.close()
                 self._writer.write_trace()
         finally:
             if self._sender is not None:

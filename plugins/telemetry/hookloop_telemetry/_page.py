@@ -46,6 +46,9 @@ def page(runs: Sequence[RunSummary]) -> str:
     parts += ['<div class="pair">', *_charts(runs), "</div>"]
     for run in runs:
         parts += _time(run, named=len(runs) > 1)
+        if run.warnings:
+            where = escape(f" in {run.dir}") * (len(runs) > 1)
+            parts += [f"<h2>Warnings and errors{where}</h2>", _table(run.warnings_table())]
     return "\n".join([*parts, *_config(runs), "</html>\n"])
 
 

@@ -92,6 +92,13 @@ class Profiler:
         if profile is None:
             return
         profile.stop()
+        try:
+            if run.holds_dir():
+                self._export(run, profile)
+        except (OSError, RuntimeError) as error:  # torch raises the second for a file's failure.
+            logger.warning("the profile cannot be written, and training goes on: %s", error)
+
+    def _export(self, run: Run, profile: "torch.profiler.profile") -> None:
         folder = run.dir / "profiler"
         folder.mkdir(exist_ok=True)
         # A resume may go through the window again.

@@ -13,7 +13,7 @@ from hookloop_telemetry._trace import trace
 
 
 def report(argv: list[str]) -> None:
-    """Print where each run's time went and what its plugins cost, and write one HTML page."""
+    """Print where each run's time went, its plugins' costs and its warnings, and write a page."""
     parser = argparse.ArgumentParser(prog="hookloop report", description=report.__doc__)
     parser.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="a run folder")
     parser.add_argument(
@@ -73,6 +73,12 @@ def _lines(run: RunSummary) -> Iterator[str]:
     for table in (run.goodput_table(), run.costs_table(hooks=3)) if run.whole else ():
         yield ""
         yield from _aligned(table)
+    if run.warnings:
+        table = run.warnings_table()
+        # The page has the whole of each message, with any traceback.
+        rows = [(*row[:-1], row[-1].partition("\n")[0]) for row in table.rows]
+        yield ""
+        yield from map(str.rstrip, _aligned(Table(table.header, [*rows], table.labels)))
 
 
 def _aligned(table: Table) -> Iterator[str]:

@@ -5,16 +5,19 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import attrs
 from yaml.representer import SafeRepresenter
 
-from hookloop.kit import leaves, read_config, read_metrics
+from hookloop.kit import leaves, read_config, read_metrics, read_warnings
 from hookloop_telemetry._chart import Curve
 from hookloop_telemetry._files import RankFiles, launch_folder, launch_numbers
 from hookloop_telemetry._goodput import PARTS, goodput, read_launches, slowest_rank
 
 RATES = {f"perf/{unit}_per_sec": unit for unit in ("tokens", "samples", "steps")}
+
+_MOST_WARNINGS = 50
 
 
 @attrs.frozen
@@ -41,6 +44,7 @@ class RunSummary:
         self.dir = run_dir
         self.config = _config_as_text(run_dir)
         self.curves, self._unread_lines = _read_curves(run_dir)
+        self.warnings = read_warnings(run_dir)
         self.launches = read_launches(run_dir)
         self.parts = goodput(self.launches)
         self.whole = sum(self.parts.values())
@@ -74,6 +78,22 @@ class RunSummary:
         for number in launch_numbers(self.dir):
             if RankFiles(launch_folder(self.dir, number), 0).summary() is None:
                 yield f"Left out: launch {number}, whose rank-0.json is missing or damaged."
+
+    def warnings_table(self) -> Table:
+        """Each warning and error once, with its first time and step. Of many, the latest."""
+        alike: dict[tuple[str, str], list[dict[str, Any]]] = {}
+        for entry in self.warnings:
+            alike.setdefault((entry["level"], entry["message"]), []).append(entry)
+        rows = []
+        for (level, message), entries in list(alike.items())[-_MOST_WARNINGS:]:
+            first, ranks = entries[0], sorted({entry["rank"] for entry in entries})
+            when = first["time"][:19].replace("T", " ")
+            step = "" if first["step"] is None else f"{first['step']:,}"
+            where = ", ".join(map(str, ranks[:4])) + ", ..." * (len(ranks) > 4)
+            rows.append((when, step, where, f"{len(entries):,}", f"{level}: {message}"))
+        if left_out := len(alike) - len(rows):
+            rows.insert(0, ("", "", "", "", f"{left_out:,} earlier ones are in warnings*.jsonl."))
+        return Table(("First at (UTC)", "Step", "Ranks", "Times", "Message"), [*rows], labels=5)
 
     def goodput_table(self) -> Table:
         spent = [(PARTS[part], ns) for part, ns in self.parts.items()] + [("Wall time", self.whole)]

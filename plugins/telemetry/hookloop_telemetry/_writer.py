@@ -1,9 +1,11 @@
 """Writes one rank's files in a launch's folder."""
 
 import logging
-from contextlib import suppress
+from contextlib import closing, suppress
+from pathlib import Path
 
 from hookloop import Run
+from hookloop.kit import LogFile
 from hookloop_telemetry._files import (
     RankFiles,
     Record,
@@ -32,28 +34,46 @@ class LaunchWriter:
         number = run.broadcast(max(earlier, default=0) + 1)
         folder = launch_folder(run.dir, number)
         folder.mkdir(parents=True, exist_ok=True)
-        for files in ranks_of(launch_folder(run.dir, number - 1)) if earlier else ():
-            append(files.log, files.open_spans("killed"))
         self.files = RankFiles(folder, run.rank)
         self._run = run
         self._warned = False
+        self._spans, self._saves = self._log(self.files.log), self._log(saves_log(folder))
+        for files in ranks_of(launch_folder(run.dir, number - 1)) if earlier else ():
+            with closing(self._log(files.log)) as log:
+                append(log, files.open_spans("killed"))
+
+    def _log(self, path: Path) -> LogFile:
+        return LogFile(path, self._run.holds_dir, on_failure=self._warn)
+
+    def _warn(self, error: OSError) -> None:
+        if not self._warned:
+            self._warned = True
+            logger.warning(
+                "telemetry cannot write: %s. Training goes on, and it catches up once it can.",
+                error,
+            )
 
     def write(self, spans: list[Record], summary: Record, parts_at_save: Record | None) -> None:
         """`parts_at_save` is the launch's time by part, if a checkpoint is about to be saved."""
+        append(self._spans, spans)
         try:
-            append(self.files.log, spans)
-            self.files.write_summary(summary)
-            if parts_at_save is not None and self._run.rank == 0:
-                held = {part: parts_at_save[part] for part in OF_STEPS}
-                append(saves_log(self.files.folder), [{"step": self._run.step, "parts_ns": held}])
+            if self._run.holds_dir():
+                self.files.write_summary(summary)
         except OSError as error:
-            if not self._warned:
-                logger.warning("telemetry cannot write, and training goes on without: %s", error)
-            self._warned = True
+            self._warn(error)
+        if parts_at_save is not None and self._run.rank == 0:
+            held = {part: parts_at_save[part] for part in OF_STEPS}
+            append(self._saves, [{"step": self._run.step, "parts_ns": held}])
+
+    def close(self) -> None:
+        self._spans.close()
+        self._saves.close()
 
     def write_trace(self) -> None:
         """The rank that ends last writes the trace, as no collective may run after a failure."""
         folder = self.files.folder
+        if not self._run.holds_dir():
+            return
         with suppress(OSError):  # `write` has warned of it already
             summaries = (RankFiles(folder, rank).summary() for rank in range(self._run.world_size))
             if all(summary and summary["outcome"] for summary in summaries):

@@ -15,7 +15,7 @@ class RankZeroWriter:
     def __init__(self, run: Run, *, uses_collectives: bool) -> None:
         """`uses_collectives` says that the plugin runs collectives in this launch."""
         self._run = run
-        self._log = EventLog(run.dir / "tensorboard")
+        self._log = EventLog(run.dir / "tensorboard", run.holds_dir)
         self._uses_collectives = uses_collectives
         self._failure: Exception | None = None
 
@@ -35,7 +35,8 @@ class RankZeroWriter:
                 self._log.write(self._run.step if step is None else step, values)
 
     def tags(self) -> list[str]:
-        """The tags that have been written for the current step."""
+        """The tags that have been written for the current step, for a checkpoint."""
+        self._log.flush()  # A resume does not repeat the events that are waiting for room.
         return self._log.tags_at(self._run.step)
 
     def raise_if_rank_0_failed(self) -> None:

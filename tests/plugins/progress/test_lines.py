@@ -221,14 +221,17 @@ def test_a_notebook_that_claims_to_be_a_terminal_gets_plain_lines(monkeypatch):
 
 
 def test_output_comes_back_after_a_full_disk(monkeypatch):
+    failures = iter([True])
+
     class Log(io.StringIO):
         def write(self, text):
-            if text.startswith("step 0"):
+            if text.startswith("step 0") and next(failures, False):
                 raise OSError(errno.ENOSPC, "No space left on device")
             return super().write(text)
 
     monkeypatch.setattr(sys, "stdout", Log())
     support.train(None, Progress(), steps=1)
+    assert sys.stdout.getvalue().startswith("step 0")
     assert "| finished |" in sys.stdout.getvalue()
 
 
