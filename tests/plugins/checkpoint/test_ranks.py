@@ -39,6 +39,20 @@ def state_of(run, step):
     }
 
 
+def all_gather(value):
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def start_training(run, plugin):
+    """From here on the ranks gather nothing but what their models hold, and these are empty."""
+    state = plugin.load_checkpoint(run)
+    plugin.on_train_start(run)
+    run.all_gather = lambda found: [found] if found == set() else pytest.fail("a collective")
+    return state
+
+
 @pytest.fixture
 def on_ranks(forked, tmp_path):
     def launch(world_size, work, strategy="ddp", timeout=60, **options):
@@ -54,6 +68,9 @@ def on_ranks(forked, tmp_path):
             run = SimpleNamespace(dir=Path("run"), rank=rank, world_size=world_size, config=config)
             # With a plugin that wraps the hook, a tensor is left unread only for its shards' sake.
             run.plugins = {"wrapper": SimpleNamespace(load_checkpoint=None)}
+            run.model, run.optimizers, run.step, run.ending = torch.nn.Module(), (), 0, None
+            run.holds_dir, run.all_gather = lambda: True, all_gather
+            run.broadcast = lambda value: all_gather(value)[0]
             plugin = Checkpoint(**options)
             plugin.on_run_start()
             work(run, plugin)
@@ -66,9 +83,9 @@ def on_ranks(forked, tmp_path):
 
 
 def save_two(run, plugin):
-    assert plugin.load_checkpoint(run) is None
+    assert start_training(run, plugin) is None
     states = [state_of(run, step) for step in (1, 2)]
-    dist.destroy_process_group()  # a save must need no collective
+    dist.destroy_process_group()  # writing must need no collective
     for state in states:
         path = plugin.save_checkpoint(run, state).result()
         assert load(path)["step"] == state["step"]
@@ -125,7 +142,7 @@ def test_damage_that_one_rank_finds_is_passed_over_by_all(on_ranks, flip):
 
     def fails(run, plugin):
         with pytest.raises(CheckpointError, match=r"rank-00001.json"):
-            plugin.load_checkpoint(run)
+            start_training(run, plugin)
 
     on_ranks(2, save_two)
     flip(Path("run/checkpoints/step-00000002/rank-00000.safetensors"))  # in rank 1's share
@@ -138,7 +155,7 @@ def test_damage_that_one_rank_finds_is_passed_over_by_all(on_ranks, flip):
 @pytest.mark.parametrize("unlucky", [0, 2])
 def test_one_ranks_full_disk_fails_the_save_on_all_and_the_next_works(on_ranks, unlucky):
     def work(run, plugin):
-        plugin.load_checkpoint(run)
+        start_training(run, plugin)
         first, second = state_of(run, 1), state_of(run, 2)
         before = resource.getrlimit(resource.RLIMIT_FSIZE)
         if run.rank == unlucky:
@@ -157,7 +174,7 @@ def test_nothing_is_published_without_every_rank_even_beside_a_crashs_leftovers(
     on_ranks, monkeypatch, absent, failing
 ):
     def crash_before_publishing(run, plugin):
-        plugin.load_checkpoint(run)
+        start_training(run, plugin)
         state = state_of(run, 1)
         dist.barrier()
         monkeypatch.setattr(_writer.CheckpointWriter, "_publish", lambda *_: os._exit(0))
@@ -165,7 +182,7 @@ def test_nothing_is_published_without_every_rank_even_beside_a_crashs_leftovers(
         plugin.save_checkpoint(run, state).result()
 
     def one_never_saves(run, plugin):
-        assert plugin.load_checkpoint(run) is None
+        assert start_training(run, plugin) is None
         state = state_of(run, 1)
         if run.rank != absent:
             future = plugin.save_checkpoint(run, state)
@@ -185,7 +202,7 @@ def test_nothing_is_published_without_every_rank_even_beside_a_crashs_leftovers(
 
 def test_another_kind_of_sharding_is_refused(on_ranks):
     def work(run, plugin):
-        plugin.load_checkpoint(run)
+        start_training(run, plugin)
         state = state_of(run, 1)
         mesh = state["model"]["four"].device_mesh
         state["model"]["columns"] = distribute_tensor(torch.ones(2, 2), mesh, [Shard(1)])
