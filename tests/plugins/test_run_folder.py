@@ -84,7 +84,8 @@ def test_a_disk_that_stays_full_costs_neither_the_model_nor_the_exit_code():
 
     def job():
         with open("out", "w") as sys.stdout, open("err", "w") as sys.stderr:  # Closing flushes.
-            os._exit(main(["train", "job.yaml", "train.log_every=1"]))
+            code = main(["train", "job.yaml", "train.log_every=1"])
+        os._exit(code)
 
     assert processes.in_a_process(job).code == 0
 

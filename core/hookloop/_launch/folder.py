@@ -119,8 +119,9 @@ class RunFolder:
 
     def write_row(self, step: int, metrics: Mapping[str, float]) -> None:
         assert self._log is not None
-        self.claim.require()
         self._log.write(step, metrics)
+        if not self._log.flush():  # The row waits for room, or the log has found the folder lost.
+            self.claim.require()
 
     def flush(self) -> None:
         """Writes the rows that have been waiting for room."""

@@ -43,7 +43,7 @@ def load_recipe(
     plugins: Iterable[object] | Mapping[str, object] = (),
 ) -> Recipe:
     """`source` may be a run folder, which stands for its config.yaml."""
-    if not isinstance(source, Mapping) and Path(source, "config.yaml").is_file():
+    if not isinstance(source, Mapping) and os.path.isfile(Path(source, "config.yaml")):
         source = Path(source, "config.yaml")
     problems = Problems()
     with problems.gather():

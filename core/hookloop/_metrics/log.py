@@ -31,8 +31,9 @@ class MetricsLog:
         self._file.append(f"{line}\n".encode(), overwrite=overwrite)
         self._last_step = step
 
-    def flush(self) -> None:
-        self._file.flush()
+    def flush(self) -> bool:
+        """Returns whether every row is written."""
+        return self._file.flush()
 
     def close(self) -> None:
         self._file.close()

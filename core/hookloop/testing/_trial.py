@@ -150,11 +150,14 @@ class Memory:
     """Owns the newest checkpoint of each run, where no plugin of the run stores one."""
 
     observer: ClassVar[bool] = True
+    keeps_final_weights: ClassVar[bool] = True
 
     states: dict[Path, Mapping[str, Any]] = attrs.field(factory=dict)
 
     @hookimpl
     def save_checkpoint(self, run: Run, state: Mapping[str, Any]) -> None:
+        if state.get("final"):
+            state = {**self.states[run.dir], "final_model": state["model"]}
         self.states[run.dir] = copy.deepcopy(state)
 
     @hookimpl

@@ -23,6 +23,7 @@ from augmenting import JsonStore
 from hookloop import hookimpl
 from hookloop._cli.main import main
 from hookloop.kit import local_shard
+from hookloop.testing import check_plugin
 from hookloop_checkpoint import Best, Checkpoint, CheckpointError, load
 
 
@@ -168,6 +169,11 @@ def test_another_storage_plugin_keeps_the_trained_weights_and_that_is_said(caplo
     assert caplog.text.count("they are not saved") == 1
     longer = train(storage=JsonStore(), steps=6)
     assert_same(weights(longer), weights(train(folder="unbroken", steps=6)))
+
+
+def test_check_plugin_finds_no_fault_in_such_a_plugin(caplog):
+    check_plugin(type(support.plugin(on_train_end=halve)))
+    assert "they are not saved" not in caplog.text
 
 
 def test_a_model_that_is_rebuilt_at_the_end_is_not_saved_and_that_is_said(caplog):
