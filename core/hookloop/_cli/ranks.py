@@ -25,6 +25,7 @@ from hookloop._config.schema import Config
 from hookloop._distributed.rank_files import read_failure
 from hookloop._distributed.watchdog import OtherRankError, tell_torchrun
 from hookloop._launch.signals import heeded_signals
+from hookloop._launch.warning_log import warnings_kept
 
 logger = logging.getLogger("hookloop")
 
@@ -88,7 +89,9 @@ def _report(run_dir: Path, started: float, codes: Mapping[int, int]) -> int | No
     code = codes.get(failure["rank"], 0)
     killer = f" ({signal.Signals(-code).name})" if code < 0 and "died" in failure["summary"] else ""
     if failure["exit"] != 2:  # a mistake in the config has been spelt out already
-        logger.error("%s%s", failure["summary"], killer)
+        with warnings_kept() as warnings:  # A rank that was killed could not write this itself.
+            warnings.write_to(run_dir, lambda: True, failure["rank"], lambda: None)
+            logger.error("%s%s", failure["summary"], killer)
     return int(failure["exit"])
 
 

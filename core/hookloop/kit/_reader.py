@@ -86,7 +86,7 @@ def read_warnings(run_dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """The warnings and errors of all the run's launches and ranks, in the order of their times.
 
     Each has its `"time"`, `"step"`, `"rank"`, `"level"`, `"source"` and `"message"`. The step is
-    None for one that came before the launch had its folder. An unreadable line is skipped.
+    None where it is not known, as before the launch had its folder. Torn lines are skipped.
     """
     folder, found = Path(run_dir), []
     for path in [*folder.glob("warnings.jsonl"), *sorted(folder.glob("warnings-rank-*.jsonl"))]:

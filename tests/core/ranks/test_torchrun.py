@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import hookloop
 from hookloop._cli.main import main
+from hookloop.kit import read_warnings
 from processes import finish, free_port, hookloop_command, in_a_process, start, start_python
 from support import ROOT, rows
 
@@ -76,6 +77,7 @@ def test_nproc_names_a_failure_last_and_the_same_command_carries_on(expected):
     assert killed.returncode == 1
     assert "rank 1 died at step 5" in killed.stdout.splitlines()[-1]
     assert killed.stdout.endswith("(SIGKILL)\n")
+    assert read_warnings("runs/job")[-1]["message"].endswith("(SIGKILL)")
 
     done = hookloop_command(*command)
     assert (done.returncode, done.stdout.count("resumed at step")) == (0, 1)
