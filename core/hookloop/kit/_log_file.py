@@ -37,7 +37,7 @@ class LogFile:
         self._path = path
         self._may_write = may_write
         self._lines = lines
-        self._on_failure = on_failure or self._warn
+        self._on_failure = on_failure
         self._file: io.FileIO | None = None
         self._waiting: deque[tuple[bytes, int]] = deque()
         self._waiting_size = 0
@@ -72,7 +72,7 @@ class LogFile:
         except OSError as error:
             if not self._has_failed:
                 self._has_failed = True
-                self._on_failure(error)
+                (self._on_failure or self._warn)(error)
         finally:
             self._writing.release()
         return not self._waiting
@@ -83,6 +83,7 @@ class LogFile:
         self._close_file()
         if lost := self._dropped + len(self._waiting):
             logger.info("%d records are missing from %s", lost, self._path)
+        self._on_failure = None  # It may lead back to this object, and keep the model in a cycle.
         self._waiting.clear()
         self._waiting_size = self._dropped = 0
 
