@@ -1,14 +1,16 @@
 """Every hook: when it fires, and what holds then.
 
 Hooks fire on every rank, on the loop's thread. An implementation is a method marked `@hookimpl`
-that takes only the arguments it wants.
+that declares only the arguments that it needs.
 
 **Work hooks** do something. A plugin replaces one by implementing it; core's default then does
 not run, and a second replacement is an error. A plugin times, guards or alters one with
-`@hookimpl(wrapper=True)` and `return (yield)`, earlier plugins outermost.
+`@hookimpl(wrapper=True)` and `return (yield)`. The wrapper of an earlier plugin is outermost.
 
 **Events**, named `on_...`, go to the task and then to each plugin in the order of the YAML. An
 `_end` event means that the thing finished: a step that raised, or an epoch cut short, gets none.
+
+The hooks fire in this order. Work hooks are in parentheses.
 
 ```
 (init_distributed)
@@ -61,7 +63,7 @@ def build_dataset(run: Run, split: str) -> Any:
     indexable dataset, an `IterableDataset`, or a loader: any other iterable, taken to yield
     batches. For "val" and "test" it may be a dict of these; the splits are then `val/NAME`,
     and `val/loss` is the mean over all of them, unless a task or plugin supplies that name.
-    Data with a `set_epoch` method is told each training epoch's number, and 0 in an evaluation.
+    Data with a `set_epoch` method gets the number of each training epoch, and 0 in an evaluation.
     """
 
 
@@ -69,8 +71,8 @@ def build_dataset(run: Run, split: str) -> Any:
 def build_model(run: Run) -> nn.Module:
     """Returns the model. Core moves it to `run.device`.
 
-    The generators have just been seeded with `run.seed`. A model returned in eval mode is put in
-    train mode; one in train mode keeps the mode of each of its modules.
+    The global random generators have just been seeded with `run.seed`. A model returned in eval
+    mode is put in train mode; one in train mode keeps the mode of each of its modules.
     """
 
 
@@ -81,9 +83,9 @@ def compute_loss(
     """Returns the loss of one batch: a scalar tensor, a `Mean`, or a mapping of these with "loss".
 
     Fires under autocast, in training and in evaluation; `run.split` tells which. `batch` is on
-    the device and `model` is the wrapped module, so call its `forward`. A bare tensor weighs as
-    many as the batch has samples. Entries are logged under the split (`val/accuracy`), and may
-    differ from batch to batch.
+    the device and `model` is the wrapped module, so call its `forward`. The weight of a plain
+    tensor is the number of samples in the batch. A mapping's entries are logged under the split
+    (`val/accuracy`), and may differ from batch to batch.
     """
 
 
@@ -102,8 +104,8 @@ def init_distributed(run: Run) -> None:
 def build_collate(run: Run, split: str) -> Callable[[list[Any]], Any] | None:
     """Returns the function that makes a batch of a list of samples. It runs in the workers.
 
-    None, like the default, means torch's `default_collate`, extended to dataclasses and attrs
-    classes. It is not asked for where the split has a loader.
+    Returning None selects the default: torch's `default_collate`, extended to dataclasses and attrs
+    classes. The hook does not fire for a split that has a loader.
     """
 
 
@@ -111,8 +113,8 @@ def build_collate(run: Run, split: str) -> Callable[[list[Any]], Any] | None:
 def build_loader(run: Run, split: str, dataset: Any) -> Iterable[Any] | None:
     """Returns an iterable of batches for `dataset`, or None to leave the batching to core.
 
-    For length buckets and token budgets. The loader is iterated once an epoch, one batch ahead of
-    the loop, and `train.accumulate` of its batches make a step.
+    Use it for length buckets and token budgets. The loader is iterated once an epoch, one batch
+    ahead of the loop, and `train.accumulate` of its batches make a step.
     """
 
 
@@ -137,7 +139,8 @@ def build_optimizer(run: Run, model: nn.Module) -> Optimizer | Sequence[Optimize
 def build_scheduler(run: Run, optimizer: Optimizer) -> LRScheduler | None:
     """Returns the scheduler of one optimizer, or None to leave its rates alone.
 
-    It is stepped once a step, updated or not. The default follows the `schedule` section.
+    It is stepped once a step, even if the update is skipped. The default follows the `schedule`
+    section.
     """
 
 
@@ -145,8 +148,8 @@ def build_scheduler(run: Run, optimizer: Optimizer) -> LRScheduler | None:
 def backward(run: Run, loss: Tensor) -> None:
     """Adds the gradient of `loss` to the parameters. The default is `loss.backward()`.
 
-    `loss` comes scaled, by the batch's weight and for fp16; core undoes both afterwards. A batch
-    of weight zero has no backward pass.
+    `loss` has been multiplied by the batch's weight and by the fp16 loss scale. Core undoes both
+    afterwards. A batch of weight zero has no backward pass.
     """
 
 
@@ -161,24 +164,29 @@ def optimizer_step(run: Run) -> None:
 
 @hookspec(firstresult=True)
 def fetch_batch(run: Run, split: str) -> Any:
-    """Wrap only. Waits for the next batch of `split` and returns it, on the device."""
+    """Waits for the next batch of `split` and returns it, on the device.
+
+    A plugin may wrap this hook, but not replace it.
+    """
 
 
 @hookspec(firstresult=True)
 def evaluate(run: Run, split: str) -> None:
-    """Wrap only. Scores one split, from `on_eval_start` to `on_eval_end`.
+    """Scores one split, from `on_eval_start` to `on_eval_end`.
 
-    A wrapper can swap weights in before its `yield` and out after it.
+    A plugin may wrap this hook, but not replace it. A wrapper can swap other weights in before its
+    `yield`, and swap them out after it.
     """
 
 
 @hookspec
 def derive_metrics(run: Run, metrics: dict[str, float]) -> Mapping[str, float] | None:
-    """Returns figures to add to `metrics`, under their full names, before anyone sees them.
+    """Returns new metrics to add to `metrics`, under their full names, before they are logged.
 
     Every plugin may implement it, and sees what earlier ones added. It fires once for each
-    evaluated split, with that split's figures and `run.collected`, and once for the training
-    figures of each row; `run.split` tells which. A name that is taken is an error.
+    evaluated split, with that split's metrics and `run.collected`, and once for the training
+    metrics of each row; `run.split` tells which. It is an error to return a name that `metrics`
+    already has.
     """
 
 
@@ -187,14 +195,15 @@ def save_checkpoint(run: Run, state: Mapping[str, Any]) -> Path | Future[Path] |
     """Stores `state`, nested dicts and lists of tensors and JSON values. There is no default.
 
     Fires after all of a step's events if a checkpoint was requested, after the last step, on a
-    signal or `run.pause`, and after an exception that left the state whole. The tensors are lent
-    until the hook returns. `state["rank"]` is this rank's own. The rest is the same on every rank,
-    except that FSDP's tensors are DTensors, split by rows.
+    signal or `run.pause`, and after an exception that left the state unchanged since the last step.
+    The tensors are the live ones, so copy any that you need after the hook returns. `state["rank"]`
+    is this rank's own. The rest is the same on every rank, except that FSDP's tensors are DTensors,
+    split by rows.
 
     Return the path once it is durable, or a future of it: core waits for that before the next
     save and before `on_run_end`. After a failure, `run.ending` is "failed".
 
-    A plugin that says `keeps_final_weights: ClassVar = True` is called once more if `on_train_end`
+    A plugin that sets `keeps_final_weights: ClassVar = True` is called once more if `on_train_end`
     changes the weights, with `state["final"]` set. It stores that state's `"model"` alone, beside
     the step's checkpoint, and `load_checkpoint` gives it back as `"final_model"`.
     """
@@ -205,8 +214,9 @@ def load_checkpoint(run: Run) -> Mapping[str, Any] | None:
     """Returns a state that `save_checkpoint` stored, or None to start at step 0.
 
     Fires once everything is built. Core restores the state. There is no default. A state of only
-    `{"model": state_dict}` gives the weights for a run that starts at step 0. In a tensor's place
-    may stand any object with its `shape` that gives rows by slicing: a rank reads only its own.
+    `{"model": state_dict}` gives the weights for a run that starts at step 0. A tensor may be
+    replaced by any object that has its `shape` and returns rows when it is sliced, so that each
+    rank reads only its own shard.
     """
 
 
@@ -257,7 +267,8 @@ def on_gradients(run: Run) -> None:
     """The parameters hold the gradient of the step's mean loss: reduced, unscaled, unclipped.
 
     `run.grad_norm` is its norm, which may be non-finite. This is the place for `run.skip_update`.
-    Unless every listener is an observer, the gradients are measured again before they are clipped.
+    If any plugin that implements this hook is not an observer, it may have changed the gradients,
+    so core measures their norm again before it clips them.
     """
 
 
@@ -283,14 +294,14 @@ def on_eval_batch_end(run: Run, batch: Any) -> None:
 
 @hookspec
 def on_eval_end(run: Run, split: str, metrics: Mapping[str, float]) -> None:
-    """`split` has been scored. `metrics` has full names (`val/loss`) and the derived figures."""
+    """`split` has been scored. `metrics` has full names (`val/loss`) and the derived metrics."""
 
 
 @hookspec
 def on_metrics(run: Run, metrics: Mapping[str, float]) -> None:
     """The row of step `run.step` is complete: plain floats, reduced over ranks.
 
-    Figures that come after a step's row, such as the test split's, arrive in a second call.
+    Metrics that come after a step's row, such as the test split's, arrive in a second call.
     """
 
 
@@ -303,8 +314,8 @@ def on_epoch_end(run: Run) -> None:
 def on_train_end(run: Run) -> None:
     """The last step is done, validated and handed to `save_checkpoint`. The test split follows.
 
-    Weights that are changed here, as by SWA, are saved too. A longer run resumes from the trained
-    ones.
+    Weights that are changed here, as by SWA, are saved too. If the run is lengthened later, it
+    resumes from the weights as they were before this event.
     """
 
 
@@ -322,20 +333,20 @@ def on_checkpoint_failed(run: Run, step: int, error: BaseException) -> None:
 def on_media(
     run: Run, name: str, kind: Literal["text", "image", "audio", "histogram"], value: Any
 ) -> None:
-    """Something to show that is no number. Core never fires it; tasks and plugins do.
+    """There is text, an image, audio or a histogram to show. Only tasks and plugins fire this.
 
-    As in `run.hook.on_media(name="val/sample", kind="text", value=text)`. Text is a str; an image
-    a (channels, height, width) tensor, uint8 or in [0, 1]; audio a pair of a 1-D tensor in
-    [-1, 1] and its sample rate; a histogram a tensor of the values.
+    For example: `run.hook.on_media(name="val/sample", kind="text", value=text)`. Text is a str. An
+    image is a (channels, height, width) tensor, uint8 or in [0, 1]. Audio is a pair of a 1-D tensor
+    in [-1, 1] and its sample rate. A histogram is a tensor of the values.
     """
 
 
 @hookspec
 def on_error(run: Run, error: Exception, phase: str, batch: Any) -> None:
-    """The launch is failing with `error`. Every plugin hears of it, whatever the others raise.
+    """The launch is failing with `error`. Every plugin is called, even if another one raises.
 
     `phase` is "setup", "data", "forward", "backward", "optimizer", "evaluation", "checkpoint" or
-    "events". `batch` is the batch in hand, or None.
+    "events". `batch` is the current batch, or None.
     """
 
 
@@ -343,5 +354,6 @@ def on_error(run: Run, error: Exception, phase: str, batch: Any) -> None:
 def on_run_end(run: Run) -> None:
     """The launch is over, however it went, and every save has finished.
 
-    Every plugin gets it, whatever the others raise, even one whose `on_run_start` never came.
+    Every plugin is called, even if another one raises, and even if its own `on_run_start` never
+    ran.
     """

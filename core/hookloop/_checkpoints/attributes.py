@@ -42,7 +42,7 @@ class EpochAttributes:
         self._changed: set[tuple[str, str]] = set()
         self._restored: Values = {}
         self._lost: Values = {}
-        """Those that the checkpoint could not hold, with what they were when it was loaded."""
+        """The attributes that the checkpoint could not hold, with their values at the load."""
 
     def _holders(self) -> dict[str, object]:
         holders: dict[int, tuple[str, object]] = {}
@@ -103,7 +103,7 @@ class EpochAttributes:
         self._apply()
 
     def finish_resuming(self, *, epoch_started: bool) -> None:
-        """It follows `on_train_start`, in which a plugin may have reset or set these attributes."""
+        """Call this after `on_train_start`, in which a plugin may have set these attributes."""
         self._apply()
         self._restored = {}
         if epoch_started:  # Otherwise on_epoch_start comes next, and may yet set what was lost.

@@ -28,7 +28,7 @@ class FormTable:
         self._warned: set[tuple[Path, str]] = set()
 
     def set_aside(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """`state` in nothing but tensors and JSON values."""
+        """Returns `state` as plain tensors and JSON values, with its forms in a table."""
         shared = {key: part for key, part in state.items() if key != "rank"}
         return self._with_table(shared) | {"rank": self._with_table(state["rank"])}
 

@@ -38,7 +38,7 @@ class Formed:
     value: Any
     form: Form
     loss: tuple[str, str] | None = None
-    """The value's place, and what it will lose even so."""
+    """Where the value is in the state, and what even its form cannot restore."""
 
 
 class LostFormError(Exception):
@@ -134,7 +134,7 @@ def _rebuild(cls: Any, plain: Any) -> Any:
 
 
 def in_form(plain: Any, form: Form, owner: object) -> Any:
-    """The decoded value `plain` as it was given, or with a warning as it is."""
+    """Returns the decoded value `plain` in its original form, or warns and returns it as it is."""
     try:
         if "keys" in form:
             classes = form["keys"]

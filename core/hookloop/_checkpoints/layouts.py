@@ -20,7 +20,7 @@ def layout_of(tensor: Tensor) -> list[int] | None:
 
 
 def with_layout(tensor: Tensor, layout: list[int] | None) -> Tensor:
-    """The same values in `layout`. They are copied only if they lie otherwise."""
+    """The same values in `layout`. They are copied only if they have another layout."""
     if tensor.is_sparse or is_sharded(tensor) or layout_of(tensor) == layout:
         return tensor
     if layout is None:
@@ -30,7 +30,7 @@ def with_layout(tensor: Tensor, layout: list[int] | None) -> Tensor:
 
 
 def align_fused_state(optimizer: Optimizer) -> None:
-    """A fused step takes its state to have the parameter's layout, and does not check."""
+    """A fused step assumes that its state has the parameter's layout, and does not check."""
     for group in optimizer.param_groups:
         for parameter in group["params"] if group.get("fused") else ():
             state: dict[str, Any] = optimizer.state.get(parameter, {})

@@ -67,7 +67,7 @@ def _facts(tensor: Tensor) -> dict[str, Any]:
 def _fit_all(
     values: Any, parameter: Tensor, then: Mapping[str, Any] | None, group: Mapping[str, Any]
 ) -> Any:
-    """`then` has the parameter's facts at the save, if the checkpoint holds them."""
+    """`then` has the parameter's dtype, layout and device at the save, if those were stored."""
     if is_lazy(parameter):
         return values
     fitted = map_leaves(
@@ -98,7 +98,8 @@ def _fit(tensor: Tensor, parameter: Tensor, then: Mapping[str, Any] | None) -> T
 def _loading_without_casts(optimizer: Optimizer) -> Iterator[None]:
     """Keeps torch from casting all state to its parameter's dtype, and from garbling text.
 
-    torch leaves alone any state whose key is no index, so a hook puts the parameter in its place.
+    torch leaves alone any state whose key is not an index, so a hook puts the parameter in its
+    place.
     """
 
     def key_by_parameter(loading: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:

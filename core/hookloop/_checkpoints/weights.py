@@ -54,7 +54,7 @@ def _path(name: str) -> str:
 
 @torch.no_grad()
 def _read_weight(stored: Any, target: Any) -> Any:
-    """One that is still in storage is read straight into `target`, which then stands for it."""
+    """A tensor that is still in storage is read straight into `target`, which is returned."""
     shape = getattr(stored, "shape", None)
     if is_lazy(target):
         # An empty weight was saved before its lazy module had run.

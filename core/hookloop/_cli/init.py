@@ -31,6 +31,6 @@ def init(argv: list[str]) -> None:
                 file.write((resources.files("hookloop._cli") / "starter" / path.name).read_bytes())
     except OSError as error:
         for path in made:
-            path.unlink()  # half a start would make the next try refuse
+            path.unlink()  # a leftover file would block the next try
         raise ConfigError(Problem(f"cannot write in {folder}: {error.strerror}.")) from None
     print(f"Wrote {config} and {task}. Next: hookloop train {shlex.quote(str(config))}")

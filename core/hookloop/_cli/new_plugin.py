@@ -48,7 +48,7 @@ def new_plugin(argv: list[str]) -> None:
             path.write_text(Template(text).substitute(words), "utf-8")
     except OSError as error:
         if made:
-            shutil.rmtree(folder)  # half a package would make the next try refuse
+            shutil.rmtree(folder)  # a leftover folder would block the next try
         raise ConfigError(f"cannot write {folder}: {error.strerror}.") from None
     print(f"Wrote {folder}. Next: pip install pytest -e ./{folder} && pytest {folder}")
 

@@ -24,7 +24,7 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from hookloop._config.schema import Config
 from hookloop._distributed.rank_files import read_failure
 from hookloop._distributed.watchdog import OtherRankError, tell_torchrun
-from hookloop._launch.signals import heeded_signals
+from hookloop._launch.signals import handled_signals
 from hookloop._launch.warning_log import warnings_kept
 
 logger = logging.getLogger("hookloop")
@@ -37,7 +37,7 @@ def start_torchrun(ranks: int, config: Config, arguments: Sequence[str]) -> int:
     for name in list(logging.root.manager.loggerDict):
         if name.startswith("torch.distributed"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
-    for number in heeded_signals():
+    for number in handled_signals():
         signal.signal(number, _pass_on)
     started = time.time()
     with tempfile.TemporaryDirectory(prefix="hookloop-") as scratch:
@@ -67,7 +67,7 @@ def start_torchrun(ranks: int, config: Config, arguments: Sequence[str]) -> int:
 
 def _pass_on(number: int, _frame: object) -> None:
     """The agent answers this exception by signalling the ranks and waiting for them."""
-    for repeated in heeded_signals():
+    for repeated in handled_signals():
         signal.signal(repeated, _pass_on_repeat)
     # A second Ctrl-C. The ranks see that their launcher is gone, and follow.
     signal.signal(signal.SIGINT, lambda *_: os._exit(128 + signal.SIGINT))

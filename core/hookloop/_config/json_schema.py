@@ -1,4 +1,4 @@
-"""The JSON Schema of a type: what `options.read` takes for it, once a YAML parser has had its say.
+"""The JSON Schema of a type: the values that `options.read` accepts, as an editor parses them.
 
 hookloop reads a scalar as text and lets the field decide. An editor's parser decides first, so
 `10_000`, `yes` and `${STEPS}` reach the schema as strings, and a `prompt: 12` as a number.

@@ -188,7 +188,7 @@ def _validate_each(
         except (ValueError, ConfigError) as error:
             out.add(node.child(name).error(describe_error(error)))
         except Exception:
-            continue  # it needs the real instance, so the constructor's error will speak for it
+            continue  # it needs the real instance, so the constructor will report its error
 
 
 def describe_error(error: Exception) -> str:
@@ -243,7 +243,7 @@ def _read_union(node: Node, kind: Any) -> object:
         return node.value.text
 
     def precedence(member: Any) -> tuple[bool, bool, int]:
-        """Those of the right shape first, and among them text last: it accepts any scalar."""
+        """Types of the right shape come first, and text last, because it accepts any scalar."""
         origin = get_origin(member) or member
         shape = dict if origin in _MAPPINGS or attrs.has(origin) else Text
         shape_fits = isinstance(node.value, list if origin in _COLLECTIONS else shape)

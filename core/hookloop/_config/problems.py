@@ -47,7 +47,7 @@ _AND_MORE = Problem("There are more mistakes than these. Mend these first.")
 
 
 class ConfigError(Exception):
-    """A mistake for the user to mend. The command prints it with no traceback and exits 2.
+    """A mistake that the user must fix. The command prints it with no traceback and exits 2.
 
     A plugin may raise it too, with a message that says what is wrong and what to do.
     """
@@ -104,7 +104,7 @@ def _reading_order(problem: Problem) -> tuple[bool, str, int]:
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:
-    """The known word that `word` is most likely a slip for."""
+    """The known word of which `word` is most likely a misspelling."""
     by_lower = {name.lower(): name for name in known}
     word = word.lower()
     matches = difflib.get_close_matches(word, by_lower, n=1) or [
@@ -114,7 +114,7 @@ def closest(word: str, known: Iterable[str]) -> str | None:
 
 
 def closest_file(path: Path, *suffixes: str) -> Path | None:
-    """The file beside `path` that it is most likely a slip for."""
+    """The file beside `path` that the user most likely meant."""
     with suppress(OSError):
         names = [name for name in os.listdir(path.parent) if name.endswith(suffixes)]
         if (match := closest(path.name, names)) and match != path.name:

@@ -77,7 +77,7 @@ class TrainOptions:
     meta_init: bool = False
     """Build on the meta device, and draw the weights module by module with `reset_parameters`."""
     timeout: float = attrs.field(default=1800.0, validator=[gt(0), lt(1e8)], metadata=_NO_MATHS)
-    """Seconds without progress after which several ranks end the job, and one logs its stack."""
+    """Seconds without progress before several ranks end the job, or a lone rank logs its stack."""
     log_every: int = attrs.field(default=10, validator=ge(1), metadata=_NO_MATHS)
     """Steps between rows of metrics. A validation, an epoch's end and the last step add a row."""
 

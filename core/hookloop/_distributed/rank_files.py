@@ -1,7 +1,8 @@
-"""The folder `ranks/`, where the ranks meet once a collective is no use.
+"""The folder `ranks/`, through which the ranks communicate when a collective could hang.
 
 Each rank holds a lock there for as long as it lives, and the first to know of a failure writes
-`failure.json`. A shared file system fails now and then, so an error here is never taken as news.
+`failure.json`. A shared file system fails now and then, so an error here is never taken to mean
+that a rank has died.
 """
 
 import fcntl
@@ -84,7 +85,7 @@ class RankFiles:
         return self.folder / f"rank-{rank}.stack.txt"
 
     def failure(self) -> Record | None:
-        """The launch's first failure. Once read, it stays known whatever befalls the file."""
+        """The launch's first failure. Once read, it stays known whatever happens to the file."""
         if not self._holds_dir():  # Nothing is written after a failure, so this guards all writes.
             summary = f"run.dir: {self.folder.parent} was moved, deleted or taken by another job"
             self._failure = self._failure or {"rank": None, "summary": summary}

@@ -1,4 +1,4 @@
-"""The ranks of a launch, and the few ways in which they talk. One rank talks to nobody."""
+"""The ranks of a launch, and their collectives. With a single rank, nothing is sent."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ class Topology:
         return self.size
 
     def act_as(self, rank: int) -> None:
-        """Lets a single process stand in for one rank of a larger job, to repeat what that did."""
+        """Lets a single process pose as one rank of a larger job, to repeat that rank's work."""
         assert self.size == 1
         self.rank = rank
 
@@ -99,7 +99,7 @@ class Topology:
         return result
 
     def collectives_entered(self) -> int:
-        """The rank with the fewest is the one that the others wait for."""
+        """Counts this rank's collectives. The others wait for the rank with the fewest."""
         groups = filter(None, (dist.group.WORLD, self._extra_group))
         backends: Any = (
             group._get_backend(kind) for group in groups for kind in group._device_types

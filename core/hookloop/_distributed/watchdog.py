@@ -146,7 +146,7 @@ def _is_lost_connection(error: Exception) -> bool:
 
 
 def tell_torchrun(summary: str) -> None:
-    """torchrun has the last word, and quotes this file in it."""
+    """torchrun prints a summary last of all, and quotes this file in it."""
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         details = {"py_callstack": summary, "timestamp": str(int(time.time()))}
         with suppress(OSError):

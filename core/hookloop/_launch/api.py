@@ -27,8 +27,9 @@ def train(
 
     `config` is the path of a YAML file or of a run folder, or a mapping like the file. `overrides`
     are as on the command line. `task` is an instance that takes the place of the config's task.
-    `plugins` are instances that run after the config's, named by a mapping's keys or their classes.
-    `accept_changes` resumes even where the maths of the config has changed.
+    `plugins` are instances that run after the config's, each named by its key in a mapping or else
+    after its class. `accept_changes` resumes even if a setting that affects the weights has
+    changed.
 
     A mistake in the config raises `ConfigError`. After a signal has paused the run, Ctrl-C raises
     `KeyboardInterrupt` and the others `SystemExit`.
@@ -77,6 +78,6 @@ def sandbox(
 
 @contextmanager
 def _temporary_run_dir() -> Iterator[str]:
-    """Gives the override that puts a run there."""
+    """Yields the override that puts a run in a temporary folder."""
     with tempfile.TemporaryDirectory(prefix="hookloop-") as scratch:
         yield f"run.dir={json.dumps(scratch, ensure_ascii=False)}"

@@ -46,7 +46,7 @@ def maths_of(recipe: Recipe, *, with_defaults: bool) -> dict[str, Any]:
 
 
 def _maths_options(cls: type, given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those of the `given` options that are maths, and their defaults."""
+    """Returns the `given` options that affect the weights, and their defaults."""
     fields = {n: f for n, f in option_fields(cls).items() if f.metadata.get("maths", True)}
     defaults: dict[str, Any] = {name: field.default for name, field in fields.items()}
     for name, default in defaults.items():
@@ -56,7 +56,7 @@ def _maths_options(cls: type, given: Mapping[str, Any]) -> tuple[dict[str, Any],
 
 
 def _comparable(config: Mapping[str, Any]) -> dict[str, Any]:
-    """By dotted key. A project may move, so a class counts by its file's name alone."""
+    """Flattens to dotted keys. A class's file is named without its folder, which may move."""
     return {k: PurePath(v).name if k.endswith(".use") else v for k, v in _flatten(config)}
 
 

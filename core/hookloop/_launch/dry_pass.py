@@ -36,7 +36,7 @@ _FIX = "Call the model on a dummy batch in build_model, or give the module its s
 
 @attrs.frozen(kw_only=True, eq=False)
 class DryPass:
-    """Owns one forward pass over the first batch, with the seed of the run's first.
+    """Owns one forward pass over the first batch, with the seed of the run's first batch.
 
     It leaves no trace in the buffers, the data's order or the metrics, and no observer sees it.
     """
@@ -45,13 +45,13 @@ class DryPass:
     _source: Source
     _options: TrainOptions
     _hooks: Hooks
-    """These leave the observers out."""
+    """The hooks of every plugin but the observers."""
     _registry: Registry
     _owners: Owners
     _randomness: Randomness
 
     def before_wrapping(self) -> None:
-        """Runs it if the model's lazy modules cannot wait for the first step."""
+        """Runs the pass if the model's lazy modules cannot wait for the first step."""
         model, options = self._model, self._options
         if not (lazy := lazy_modules(model)):
             return
@@ -98,7 +98,7 @@ class DryPass:
         model.zero_grad()
 
     def _first_batch(self) -> Any:
-        """That of the first rank which has one, so that all ranks reach the same modules."""
+        """Every rank uses the batch of the first rank that has one, to reach the same modules."""
         topology = self._owners.topology
         with closing(_stand_in(self._source).batches(0, {})) as batches:
             first: LoadedBatch | None = next(batches, None)

@@ -1,7 +1,7 @@
 """Follows up a signal that the loop cannot act on, because it is stuck.
 
 The launch says why it has not paused. If it is waiting for data and its state is whole, it stops
-waiting and saves. Anywhere else it waits on, until the signal is repeated.
+waiting and saves. Anywhere else it keeps waiting, until the signal is repeated.
 """
 
 import math
@@ -29,7 +29,7 @@ class Escalation:
         status: Callable[[], Status],
         timeout: float,
         *,
-        is_heeded: Callable[[int], bool],
+        is_handled: Callable[[int], bool],
         can_save: Callable[[], bool],
         interrupt: Callable[[int, Callable[[], bool]], bool],
     ) -> None:
@@ -38,7 +38,7 @@ class Escalation:
         self._clock = StallClock(status)
         self._patience = min(_PATIENCE, timeout)
         self._echo = min(_ECHO, timeout / 4)
-        self._is_heeded = is_heeded
+        self._is_handled = is_handled
         self._can_save = can_save
         self._interrupt = interrupt
         self._signal: signal.Signals | None = None
@@ -60,7 +60,7 @@ class Escalation:
 
     def _watch(self) -> None:
         while not self._stop.is_set():
-            for number in filter(self._is_heeded, self._arrivals.wait(TICK)):
+            for number in filter(self._is_handled, self._arrivals.wait(TICK)):
                 self._note(signal.Signals(number))
             self._clock.tick()
             is_stuck = self._clock.seconds > self._patience

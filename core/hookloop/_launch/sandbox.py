@@ -12,7 +12,7 @@ from hookloop._metrics.mean import Mean
 
 
 class Sandbox:
-    """What `hookloop.sandbox` gives. It owns the right to move `run`, which no plugin has."""
+    """What `hookloop.sandbox` yields. It owns the right to set the run's step, epoch and rank."""
 
     def __init__(self, run: Run, owners: Owners, forward: Forward) -> None:
         self._run = run
@@ -25,7 +25,7 @@ class Sandbox:
         return self._run
 
     def seek(self, *, step: int, epoch: int, rank: int = 0) -> None:
-        """Makes `run.step`, `run.epoch` and `run.rank` what they were. Nothing else changes."""
+        """Sets `run.step`, `run.epoch` and `run.rank`. The weights and the data do not change."""
         self._owners.position.seek(step, epoch)
         self._owners.topology.act_as(rank)
 
@@ -34,8 +34,9 @@ class Sandbox:
     ) -> dict[str, Mean]:
         """Runs one forward pass as the loop does, and returns each entry with its weight.
 
-        `batch` is on the device. `seed` and `indices` are what `run.batch_seed` and
-        `run.batch_indices` were. The pass is seeded and under autocast, and logs nothing.
+        `batch` must be on the device. `seed` and `indices` are the values that `run.batch_seed` and
+        `run.batch_indices` had in the pass to repeat. The pass is seeded and under autocast, and
+        logs nothing.
         """
         activity = self._owners.activity
         activity.turn_to_batch(0, seed)

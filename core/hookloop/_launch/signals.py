@@ -12,7 +12,7 @@ from hookloop._launch.arrivals import Arrivals
 from hookloop._launch.escalation import Escalation
 
 
-def heeded_signals() -> list[signal.Signals]:
+def handled_signals() -> list[signal.Signals]:
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [number for number in SIGNALS if number != signal.SIGHUP or not under_nohup]
 
@@ -54,7 +54,7 @@ class Signals:
             yield  # only the main thread may set handlers
             return
         with ExitStack() as stack:
-            for number in heeded_signals():
+            for number in handled_signals():
                 before = signal.signal(number, self._handle) or signal.SIG_DFL
                 restore = stack.callback(functools.partial(signal.signal, number, before))
                 if number == signal.SIGTERM:  # A forked child, such as a pool's, is ended with it.
@@ -64,7 +64,7 @@ class Signals:
                 arrivals,
                 status,
                 timeout,
-                is_heeded=self._is_heeded,
+                is_handled=self._is_handled,
                 can_save=can_save,
                 interrupt=self._interrupt,
             )
@@ -77,7 +77,7 @@ class Signals:
         Another thread calls this. A main thread that is stuck in native code does not answer.
         """
         # One SIGINT too many would be taken for a second Ctrl-C.
-        number = signal.SIGTERM if self._is_heeded(signal.SIGTERM) else number
+        number = signal.SIGTERM if self._is_handled(signal.SIGTERM) else number
         self._answered.clear()
         self._raise_if = condition
         for _ in range(10):  # A signal that comes just before a wait begins does not end that wait.
@@ -86,7 +86,7 @@ class Signals:
                 break
         return self.interrupted
 
-    def _is_heeded(self, number: int) -> bool:
+    def _is_handled(self, number: int) -> bool:
         """A plugin may have set a handler of its own."""
         return signal.getsignal(number) == self._handle
 

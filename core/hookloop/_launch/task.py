@@ -13,7 +13,10 @@ from hookloop._plugins.markers import hookimpl
 
 @attrs.frozen(kw_only=True, eq=False)
 class Task:
-    """For `hookloop.train(config, task=Task(model=..., train=..., loss=...))`."""
+    """A task made of the model, the data and the loss function that you already have.
+
+    Use it as in `hookloop.train(config, task=Task(model=..., train=..., loss=...))`.
+    """
 
     model: nn.Module | Callable[[], nn.Module]
     """A module, which is trained in place, or a function that builds one under the run's seed."""

@@ -76,7 +76,7 @@ class _Listener(logging.Handler):
         with self._changing:
             if not self._logs:
                 self._tap_python_warnings()
-                logging.getLogger("hookloop").addHandler(self)  # It hears loggers made later.
+                logging.getLogger("hookloop").addHandler(self)  # It covers loggers made later.
                 self._taps.callback(logging.getLogger("hookloop").removeHandler, self)
             self._logs = [*self._logs, log]
             for name, logger in list(logging.root.manager.loggerDict.items()):

@@ -168,7 +168,7 @@ class Run:
 
     @property
     def batch_indices(self) -> Sequence[int] | None:
-        """The dataset indices of the batch in hand, or None for a stream or a loader."""
+        """The dataset indices of the current batch, or None for a stream or a loader."""
         return self._activity.batch_indices
 
     @property
@@ -228,7 +228,8 @@ class Run:
     def log(self, name: str, value: Tensor | Mean | float) -> None:
         """Adds to the next row, averaged since the last one. It reads nothing from the device.
 
-        A bare value weighs 1. In an evaluation it joins the split's metrics, as `val/NAME`.
+        A value that is not a `Mean` has the weight 1. In an evaluation it joins the split's
+        metrics, as `val/NAME`.
         """
         plugin = self._guards.current
         source = "run.log" if plugin is None else f"run.log in '{plugin.name}'"
@@ -249,7 +250,7 @@ class Run:
     def collect(self, name: str, tensor: Tensor) -> None:
         """Gathers `tensor` along its first dimension over an evaluation split and all ranks.
 
-        For a metric that is no mean, such as AUROC: `derive_metrics` finds the whole in
+        Use it for a metric that is not a mean, such as AUROC. `derive_metrics` finds the result in
         `run.collected[name]`. It is ignored in training.
         """
         if not self._guards.serves_observer():
@@ -278,7 +279,7 @@ class Run:
         self._requests.ask_stop(str(reason))
 
     def pause(self, reason: str) -> None:
-        """As a signal does: every rank finishes this step and saves, and the launch ends.
+        """Every rank finishes this step and saves, and the launch ends, as on a signal.
 
         The next launch carries on. An evaluation under way is dropped, and repeated then.
         """
@@ -311,9 +312,10 @@ class Run:
     def all_reduce(self, value: Number, op: Literal["sum", "min", "max"] = "sum") -> Number:
         """Returns a number or a tensor combined over all ranks, element by element.
 
-        Every rank must make the call, as with `all_gather` and `broadcast`. So all three raise,
-        even on one rank, where ranks may not all arrive: in a batch's hooks, `on_media`,
-        `on_checkpoint_saved` and `on_checkpoint_failed`, after a failure, and in another thread.
+        Every rank must make the call, as with `all_gather` and `broadcast`. To prevent a hang, all
+        three raise wherever some rank might not make it, even in a job with one rank: in a batch's
+        hooks, `on_media`, `on_checkpoint_saved` and `on_checkpoint_failed`, after a failure, and in
+        another thread.
         """
         result: Number = self._collectives.all_reduce(value, op)
         return result

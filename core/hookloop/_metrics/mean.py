@@ -61,7 +61,7 @@ def check_weight(name: str, weight: float) -> None:
 
 
 def as_mean(name: str, value: object, weight: float | None) -> Mean:
-    """`weight` is what a bare value weighs, if that is known."""
+    """`weight` is the weight of a value that is not a `Mean`, or None if that is unknown."""
     if not isinstance(value, Mean):
         check_scalar(name, value)
         if weight is None:

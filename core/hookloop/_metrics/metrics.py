@@ -88,7 +88,7 @@ class Metrics:
         return {name: int(n) if n.is_integer() and n < 2**53 else n for name, n in totals.items()}
 
     def commit(self) -> None:
-        """Makes final what has been reported. It comes once a step and once an evaluation batch."""
+        """Makes the reported values final. It is called after each step and evaluation batch."""
         self._commits += 1
         for sums in self._all_sums():
             sums.commit()

@@ -66,7 +66,7 @@ class Sums:
         self._waiting.append((name, keep(value), keep(weight)))
 
     def commit(self) -> None:
-        """Puts the terms so far out of the reach of `roll_back`."""
+        """Makes the terms that have been added final, so that `roll_back` keeps them."""
         self._committed = len(self._waiting)
         if self._committed > _MAX_WAITING:
             self.totals()

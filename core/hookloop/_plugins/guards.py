@@ -1,4 +1,4 @@
-"""What stands between pluggy and a plugin's method: blame, observers' limits, and timing."""
+"""Wraps each plugin method, to name it in errors, enforce an observer's limits and time it."""
 
 import logging
 import time
@@ -30,9 +30,9 @@ class Guards:
         self.culprit: Call | None = None
         """The implementation that raised last."""
         self.clean_up_errors: list[BaseException] = []
-        """Raised in hooks that must reach every plugin, and so held back until they have."""
+        """Errors from a hook that must reach every plugin. They are held back until it has."""
         self.timers: list[Callable[[str, str, float], object]] = []
-        """Told each call's own time. While there is none, no clock is read."""
+        """The callbacks that get each call's own time. While there are none, no clock is read."""
         self._nested = 0.0
         """The seconds that the call being timed has spent in other implementations."""
 
@@ -135,12 +135,12 @@ class Guards:
             own = time.perf_counter() - start - self._nested
             for timer in self.timers:
                 timer(plugin.name, hook, own)
-            self._nested = outer + time.perf_counter() - start  # the timers' time is nobody's
+            self._nested = outer + time.perf_counter() - start  # the timers' time is left out
 
     def _absorb(self, plugin: Plugin, hook: str, error: BaseException) -> bool:
-        """Names the culprit on `error`, and says whether the call goes on without it."""
+        """Notes on `error` which plugin raised it, and returns whether the call goes on."""
         notes = getattr(error, "__notes__", ())
-        if not any(note.startswith(_NOTE) for note in notes):  # else one further in is to blame
+        if not any(note.startswith(_NOTE) for note in notes):  # or else an inner call raised it
             if plugin.optional and isinstance(error, Exception):
                 plugin.failed = True
                 message = "optional plugin '%s' failed in %s and is switched off"

@@ -1,4 +1,4 @@
-"""What stands in hookloop for each hook of a LightningModule, a DataModule or a Callback.
+"""hookloop's counterpart of each hook of a LightningModule, a DataModule or a Callback.
 
 The nearest spelling is often the wrong hook: `on_train_batch_end` comes after the update, and
 `on_batch_end` before it. A test keeps the table in docs/from-lightning.md equal to this one.

@@ -45,7 +45,7 @@ class Plugin:
 
     @property
     def observes(self) -> bool:
-        """Whether it has promised to leave the training alone."""
+        """Whether it has promised not to change the training."""
         return self.optional or getattr(self.instance, "observer", False) is True
 
     @property

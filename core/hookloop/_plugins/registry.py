@@ -149,7 +149,7 @@ class Registry:
         return any(not impl.wrapper for impl in self.order(hook))
 
     def may_steer(self, *hooks: str) -> bool:
-        """Whether a plugin that is no observer implements any of `hooks`."""
+        """Whether any plugin other than an observer implements any of `hooks`."""
         return any(not plugin.observes for hook in hooks for plugin in self.implementers(hook))
 
 

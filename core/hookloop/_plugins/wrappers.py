@@ -1,4 +1,4 @@
-"""Reads a wrapper's source for the two slips that pluggy would meet only in mid-run.
+"""Reads a wrapper's source for two mistakes that pluggy would find only in mid-run.
 
 Both checks report only what is certain. The guards catch the rest when it happens.
 """

@@ -23,8 +23,8 @@ def count_samples(batch: Any, *, split: Split | None = None) -> int | None:
     """The first dimension on which the whole batch agrees, or None if there is no such size.
 
     This is how the loop counts a loader's batch. Tensors, arrays, packed sequences, lists of texts
-    and other objects with a length have a say. A list of numbers has none, because it may as well
-    be a shape, and an object that is no container is not looked into. To count those too, pass a
+    and other objects with a length are counted. A list of numbers is ignored, because it could be a
+    shape, and an object that is not a container is not looked into. To count those too, pass a
     `split` that keeps such lists whole and opens such objects.
     """
     sizes = set()

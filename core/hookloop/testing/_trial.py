@@ -78,7 +78,7 @@ class Probe:
     clean_up_errors: Sequence[BaseException] = ()
     """What plugins raised in `on_error` and `on_run_end`."""
     state: dict[str, Any] = attrs.field(factory=dict)
-    """The last that was saved."""
+    """The last state that was saved."""
     weights: dict[str, Any] = attrs.field(factory=dict)
     """As the last step left them."""
     weights_at_error: dict[str, Any] = attrs.field(factory=dict)
@@ -170,7 +170,7 @@ class Trial:
     """Owns the config that a plugin is tried with, and the folder that holds its runs."""
 
     name: str
-    """The plugin's, in `config`."""
+    """The plugin's name in `config`."""
     config: dict[str, Any]
     overrides: Sequence[str]
     folder: Path

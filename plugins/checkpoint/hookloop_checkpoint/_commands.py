@@ -192,7 +192,7 @@ def _kept_weights(state: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 @_without_traceback
 def evaluate(argv: list[str]) -> None:
-    """Score a checkpoint on the validation and test data, and print the figures as JSON."""
+    """Score a checkpoint on the validation and test data, and print the metrics as JSON."""
     parser = _parser("eval", evaluate, chooses=True)
     parser.add_argument(
         "overrides", metavar="KEY=VALUE", nargs="*", default=[], help="as in eval.batch_size=8"
@@ -212,9 +212,9 @@ def evaluate(argv: list[str]) -> None:
     if args.config is None and not found:
         raise ConfigError(f"{args.run} has no config.yaml to go with it. Name one with --config.")
     with redirect_stdout(sys.stderr):  # what plugins print would spoil the JSON
-        figures = hookloop.evaluate(args.config or found[0], state, overrides=args.overrides)
-    if not figures:
+        metrics = hookloop.evaluate(args.config or found[0], state, overrides=args.overrides)
+    if not metrics:
         raise ConfigError("the task has no validation or test data, so there is nothing to score.")
-    row = {name: x if math.isfinite(x) else json.dumps(x) for name, x in figures.items()}
+    row = {name: x if math.isfinite(x) else json.dumps(x) for name, x in metrics.items()}
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps({"step": state["step"], **row} if "step" in state else row, indent=2))

@@ -24,9 +24,9 @@ logger = logging.getLogger("hookloop.checkpoint")
 
 def _check_metric(_best: object, _field: object, metric: str) -> None:
     if metric.startswith("train/"):
-        raise ValueError(f"{metric} is a mean over earlier weights. Choose a validation figure.")
+        raise ValueError(f"{metric} is a mean over earlier weights. Choose a validation metric.")
     if metric.startswith("test/"):
-        raise ValueError(f"{metric} comes after the last step only. Choose a validation figure.")
+        raise ValueError(f"{metric} comes after the last step only. Choose a validation metric.")
 
 
 def _check_minutes(_plugin: object, _field: object, minutes: float | None) -> None:
@@ -44,7 +44,7 @@ class Best:
     """Which checkpoints to keep for their score."""
 
     metric: str = attrs.field(default="val/loss", validator=_check_metric)
-    """A validation figure, by its full name. A NaN or an infinity is never best."""
+    """A validation metric, by its full name. A NaN or an infinity is never best."""
     mode: Literal["min", "max"] | None = None
     """Whether less or more is better. A name that ends in `loss` needs none: less is."""
     keep: int = attrs.field(default=1, validator=ge(1))

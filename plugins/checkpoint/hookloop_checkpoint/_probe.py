@@ -77,7 +77,7 @@ class _Probe:
 
     @hookimpl(wrapper=True)
     def save_checkpoint(self, run: Run, state: Mapping[str, Any]) -> Generator[None, Any, Any]:
-        # The config has the temporary folder in it, and the figures are read from their file.
+        # The config has the temporary folder in it, and the metrics are read from their file.
         compared = {key: item for key, item in state.items() if key not in ("config", "metrics")}
         self.trace.steps[run.step] = snapshot(compared)
         return (yield)

@@ -14,7 +14,7 @@ from hookloop.kit import suggest
 
 def _check_metric(_plugin: object, _field: object, metric: str) -> None:
     if not metric.startswith("val/"):
-        raise ValueError(f"'{metric}' is no validation figure. Give a full name, such as val/loss.")
+        raise ValueError(f"'{metric}' is no validation metric. Give a full name, such as val/loss.")
 
 
 @attrs.define
@@ -35,7 +35,7 @@ class MetricMonitor(abc.ABC):
     """Owns the monitored metric's options and state. A subclass decides what a plateau leads to."""
 
     metric: str = attrs.field(default="val/loss", validator=_check_metric)
-    """A validation figure, by its full name. A NaN or an infinity is never an improvement."""
+    """A validation metric, by its full name. A NaN or an infinity is never an improvement."""
     mode: Literal["min", "max"] | None = None
     """Whether less or more is better. A name that ends in `loss` needs none: less is."""
     min_delta: float = attrs.field(default=0.0, validator=[ge(0), lt(math.inf)])

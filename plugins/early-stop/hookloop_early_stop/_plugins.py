@@ -13,7 +13,7 @@ logger = logging.getLogger("hookloop.plateau")
 
 @attrs.define(kw_only=True, eq=False)
 class EarlyStop(MetricMonitor):
-    """Ends the training when a validation figure no longer improves."""
+    """Ends the training when a validation metric no longer improves."""
 
     patience: int = attrs.field(default=5, validator=ge(1))
     """Stop after this many validations in a row without improvement."""
@@ -25,7 +25,7 @@ class EarlyStop(MetricMonitor):
 
 @attrs.define(kw_only=True, eq=False)
 class Plateau(MetricMonitor):
-    """Lowers the learning rate when a validation figure no longer improves."""
+    """Lowers the learning rate when a validation metric no longer improves."""
 
     patience: int = attrs.field(default=2, validator=ge(1))
     """Lower the rate after this many validations in a row without improvement."""

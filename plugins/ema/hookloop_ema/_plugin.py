@@ -15,16 +15,16 @@ logger = logging.getLogger("hookloop.ema")
 
 @attrs.define(kw_only=True, eq=False)
 class EMA:
-    """Keeps a moving average of the weights, and has validation and test score that."""
+    """Keeps a moving average of the weights, which validation and test then score."""
 
     decay: float = attrs.field(default=0.999, validator=[ge(0), le(1)])
-    """What each step's weights count for, against those of the step after. With 1, all count
+    """The factor by which a step's weights count less than the next step's. With 1, all steps count
     the same."""
     start: int = attrs.field(default=1, validator=ge(1))
     """The first step whose weights are averaged. Until then, the trained weights are scored."""
     debias: bool = True
-    """Let the first step count for no more than its due. `false` is the usual recurrence from a
-    copy of the first step's weights, as in torch's `AveragedModel`."""
+    """Do not overweight the first step. `false` is the usual recurrence from a copy of the first
+    step's weights, as in torch's `AveragedModel`."""
 
     _average: WeightAverage = attrs.field(init=False, repr=False)
     _total_weight: float = attrs.field(init=False, repr=False, default=0.0)

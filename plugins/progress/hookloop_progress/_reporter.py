@@ -57,7 +57,7 @@ class ProgressReporter:
         unseen = {name: row[name] for name in sorted(row.keys() & (_POOLED - self._scores))}
         if unseen:
             self._print_line(*named(unseen))
-        if self._speed is None or "epoch" not in row:  # late figures, such as the test split's
+        if self._speed is None or "epoch" not in row:  # late metrics, such as the test split's
             return
         step = self._run.step
         self._row, self._row_shown = {**self._speed.rates(step, row), **row}, False
@@ -83,7 +83,7 @@ class ProgressReporter:
     def end_evaluation(self, split: str, metrics: Mapping[str, float]) -> None:
         self._validated_step = self._run.step
         self._scores.update(metrics)
-        self._print_line(*named(metrics) or [f"{split} has no figures"])
+        self._print_line(*named(metrics) or [f"{split} has no metrics"])
 
     def show_text(self, name: str, text: str) -> None:
         # The margin keeps a model's text from passing for a line of the log.
@@ -95,7 +95,7 @@ class ProgressReporter:
         if self._speed is None:
             return
         fields = [outcome, f"{duration(self._speed.elapsed())} elapsed"]
-        if self._run.finished:  # else the latest figures are those of an earlier step
+        if self._run.finished:  # else the latest metrics are those of an earlier step
             fields += main_counters(self._row)
             fields += named({n: v for n, v in self._run.metrics.items() if n.endswith("/loss")})
         self._print_line(*fields)

@@ -39,7 +39,7 @@ class Line:
     colour: str
     curve: Curve
     dotted: bool = False
-    """Whether each point is marked: for figures that are far apart."""
+    """Whether each point is marked: for points that are far apart."""
 
 
 def chart(

@@ -26,7 +26,7 @@ class Telemetry:
 
     sample_every: int = attrs.field(default=101, validator=ge(1))
     """The longest gap between sampled steps, in which plugins are timed and spans may be stored.
-    A prime keeps the samples from falling in with other plugins' intervals."""
+    A prime keeps the samples from coinciding with other plugins' intervals."""
     keep: int = attrs.field(default=100, validator=ge(1))
     """How many sampled steps, validations, evaluation batches and saves a launch stores before it
     starts to thin them out."""

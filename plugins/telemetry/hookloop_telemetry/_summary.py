@@ -27,7 +27,7 @@ class Table:
     header: tuple[str, ...]
     rows: list[tuple[str, ...]]
     labels: int = 1
-    """How many columns, from the left, hold words and not figures."""
+    """How many columns, from the left, hold words and not numbers."""
 
 
 def duration(ns: float) -> str:
@@ -148,7 +148,7 @@ class RunSummary:
         return Table(("Span", "Count", *map(str.capitalize, columns)), rows)
 
     def pace(self) -> Curve:
-        """Steps a second from one stored step to the next, for a run with no `perf/` figures."""
+        """Steps a second from one stored step to the next, for a run with no `perf/` metrics."""
         rates: dict[int, float] = {}
         for launch in self._stepped:
             spans = RankFiles(launch_folder(self.dir, launch["number"]), 0).closed_spans()

@@ -39,7 +39,7 @@ class _LaunchState:
 
 @attrs.define(kw_only=True, slots=False, on_setattr=attrs.setters.frozen)
 class TensorBoard:
-    """Writes metrics, media, the config and, if asked, layers' figures to `RUN/tensorboard`."""
+    """Writes metrics, media, the config and, if asked, layer statistics to `RUN/tensorboard`."""
 
     observer: ClassVar[bool] = True
 
@@ -87,7 +87,7 @@ class TensorBoard:
     @hookimpl(tryfirst=True)
     def on_metrics(self, metrics: Mapping[str, float]) -> None:
         if self._launch.writer:
-            self._launch.writer.write(summaries.scalar(*figure) for figure in metrics.items())
+            self._launch.writer.write(summaries.scalar(*metric) for metric in metrics.items())
 
     @hookimpl
     def on_media(self, run: Run, name: str, kind: str, value: Any) -> None:

@@ -104,7 +104,7 @@ class ThroughputMeter:
         per_token = sum(p.numel() * (6 if p.requires_grad else 4) for p in parameters)
         self._log_once(
             f"FLOPs are estimated at {per_token:.3g} a token: 6 for each trained parameter and 4 "
-            "for each frozen one. For exact figures, have the task call run.count('flops', n)"
+            "for each frozen one. For an exact count, have the task call run.count('flops', n)"
         )
         return per_token * work["count/tokens"]
 
@@ -120,7 +120,7 @@ class ThroughputMeter:
         return max(0, run.total_steps - run.step) * seconds / later_steps
 
     def _find_peak(self, option: float | Literal["measure"] | None) -> tuple[float | None, str]:
-        """One device's FLOP/s, and a description of that figure and its source."""
+        """One device's FLOP/s, and a description of that number and its source."""
         run = self._run
         name = device_name(run.device)
         kind = matmul_dtype(run.model, run.config.train.precision, run.device)

@@ -177,7 +177,7 @@ def test_validation_data_may_come_from_a_plugin():
 @pytest.mark.parametrize(
     ("kind", "options", "message"),
     [
-        (EarlyStop, {"metric": "test/loss"}, "no validation figure"),
+        (EarlyStop, {"metric": "test/loss"}, "no validation metric"),
         (EarlyStop, {"metric": "val/accuracy"}, "Set mode"),
         (EarlyStop, {"patience": 0}, "patience"),
         (EarlyStop, {"min_delta": NAN}, "min_delta"),

@@ -44,12 +44,12 @@ class Spirals:
 
 
 class Report:
-    """Prints the figures of each evaluation."""
+    """Prints the metrics of each evaluation."""
 
     observer = True  # it leaves the training alone, so it may come and go when a run resumes
 
     @hookimpl
     def on_eval_end(self, run: Run, metrics: Mapping[str, float]) -> None:
         if run.rank == 0:
-            figures = (f"{name} {value:.4f}" for name, value in metrics.items())
-            print(f"step {run.step}", *figures, sep="  ")
+            texts = (f"{name} {value:.4f}" for name, value in metrics.items())
+            print(f"step {run.step}", *texts, sep="  ")
