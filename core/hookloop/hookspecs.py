@@ -19,8 +19,9 @@ on_run_start
   on_train_start
     on_epoch_start
       on_step_start
-        (fetch_batch) on_batch_start (compute_loss, backward) on_batch_end    once a batch
-        on_gradients (optimizer_step)
+        (train_step)                                each of whose updates has:
+          (fetch_batch) on_batch_start (compute_loss, backward) on_batch_end    once a batch
+          on_gradients (optimizer_step)
       on_step_end
       on_eval_start                                 when due, and after the last step
         (fetch_batch) on_eval_batch_start (compute_loss) on_eval_batch_end
@@ -78,7 +79,7 @@ def build_model(run: Run) -> nn.Module:
 
 @hookspec(firstresult=True)
 def compute_loss(
-    run: Run, model: nn.Module, batch: Any
+    run: Run, model: nn.Module, batch: Any, update: str | None
 ) -> Tensor | Mean | Mapping[str, Tensor | Mean | float]:
     """Returns the loss of one batch: a scalar tensor, a `Mean`, or a mapping of these with "loss".
 
@@ -128,7 +129,9 @@ def parallelize(run: Run, model: nn.Module) -> nn.Module:
 
 
 @hookspec(firstresult=True)
-def build_optimizer(run: Run, model: nn.Module) -> Optimizer | Sequence[Optimizer]:
+def build_optimizer(
+    run: Run, model: nn.Module
+) -> Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer | Sequence[Optimizer]]:
     """Returns the optimizer, or several over different parameters, which then step together.
 
     `model` is the user's module, on the device. The default follows the `optimizer` section.
@@ -145,7 +148,19 @@ def build_scheduler(run: Run, optimizer: Optimizer) -> LRScheduler | None:
 
 
 @hookspec(firstresult=True)
-def backward(run: Run, loss: Tensor) -> None:
+def train_step(run: Run) -> None:
+    """Makes a step's updates, by calling `run.update`. The default is one `run.update()`.
+
+    Implement it to update named optimizers in turn, as a GAN does, or one of them several times,
+    as PPO does. A step is still one global batch, and each update goes over all of it. The hooks
+    that fire in an update get its name as `update`, which is None anywhere else. A named update's
+    metrics go under `train/NAME/`. Every rank must make the same calls, and what this hook draws
+    from the global generators is the same on all.
+    """
+
+
+@hookspec(firstresult=True)
+def backward(run: Run, loss: Tensor, update: str | None) -> None:
     """Adds the gradient of `loss` to the parameters. The default is `loss.backward()`.
 
     `loss` has been multiplied by the batch's weight and by the fp16 loss scale. Core undoes both
@@ -154,7 +169,7 @@ def backward(run: Run, loss: Tensor) -> None:
 
 
 @hookspec(firstresult=True)
-def optimizer_step(run: Run) -> None:
+def optimizer_step(run: Run, update: str | None) -> None:
     """Applies the update. The default steps each of `run.optimizers`.
 
     The gradients are finite and clipped, and the rates include `run.lr_scale`. It does not fire
@@ -253,17 +268,17 @@ def on_step_start(run: Run) -> None:
 
 
 @hookspec
-def on_batch_start(run: Run, batch: Any) -> None:
+def on_batch_start(run: Run, batch: Any, update: str | None) -> None:
     """A training batch is on the device, before its forward pass."""
 
 
 @hookspec
-def on_batch_end(run: Run, batch: Any) -> None:
+def on_batch_end(run: Run, batch: Any, update: str | None) -> None:
     """A training batch has had its backward pass."""
 
 
 @hookspec
-def on_gradients(run: Run) -> None:
+def on_gradients(run: Run, update: str | None) -> None:
     """The parameters hold the gradient of the step's mean loss: reduced, unscaled, unclipped.
 
     `run.grad_norm` is its norm, which may be non-finite. This is the place for `run.skip_update`.
@@ -283,12 +298,12 @@ def on_eval_start(run: Run, split: str) -> None:
 
 
 @hookspec
-def on_eval_batch_start(run: Run, batch: Any) -> None:
+def on_eval_batch_start(run: Run, batch: Any, update: str | None) -> None:
     """An evaluation batch is on the device, before its forward pass."""
 
 
 @hookspec
-def on_eval_batch_end(run: Run, batch: Any) -> None:
+def on_eval_batch_end(run: Run, batch: Any, update: str | None) -> None:
     """An evaluation batch has been scored."""
 
 

@@ -10,7 +10,7 @@ import pytest
 import hookloop
 import support
 from hookloop import hookspecs
-from hookloop._config import layers, reader, tree
+from hookloop._config import layers, problems, reader, tree
 from hookloop._launch.recipe import load_recipe
 
 DOCS = support.ROOT / "docs"
@@ -44,7 +44,13 @@ def test_every_hook_and_public_name_has_an_entry():
 def test_the_stated_limits_are_the_codes():
     limits = page("config.md").partition("## Limits")[2].partition("<!--")[0]
     stated = [int(n.replace(",", "")) for n in re.findall(r"\| (\d[\d,]*\d)", limits)]
-    assert stated == [reader.MAX_BYTES / 1024, reader.MAX_VALUES, tree.MAX_DEPTH, layers.MAX_FILES]
+    assert stated == [
+        reader.MAX_BYTES / 1024,
+        reader.MAX_VALUES,
+        tree.MAX_DEPTH,
+        layers.MAX_FILES,
+        problems.MAX_PROBLEMS,
+    ]
 
 
 def test_the_yaml_examples_load():

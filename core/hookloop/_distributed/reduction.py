@@ -223,11 +223,13 @@ def reduction_for(
 
 def _reduced_by(wrapped: nn.Module, model: nn.Module) -> list[Tensor]:
     """The parameters whose gradients the wrapper sums. DDP never learns of one that is unfrozen."""
+    if sharded := list(filter(is_sharded, model.parameters())):
+        return [*sharded]
     ignored = wrapped.parameters_to_ignore if isinstance(wrapped, DistributedDataParallel) else ()
     return [
         parameter
         for name, parameter in model.named_parameters()
-        if is_sharded(parameter) or (parameter.requires_grad and name not in ignored)
+        if parameter.requires_grad and name not in ignored
     ]
 
 

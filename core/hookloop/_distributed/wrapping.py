@@ -1,5 +1,7 @@
 """Spreads a model over the ranks, with DDP or FSDP."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -13,6 +15,15 @@ from hookloop._model.modules import children_first, is_meta, of_classes, tensors
 
 class CoreDDP(DistributedDataParallel):
     """Marks a wrapper as core's own, which core may drive more freely than one from a plugin."""
+
+    def __getattr__(self, name: str) -> Any:
+        """A loss may call the model's parts, as in `model.critic(x)`, as it does on one rank."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "module":
+                raise
+            return getattr(self.module, name)
 
 
 def shards_model(options: TrainOptions, topology: Topology) -> bool:
@@ -49,8 +60,10 @@ def _shard(model: nn.Module, units: list[nn.Module], device: torch.device) -> nn
 
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
 
+    outermost = _callable_parts(model)
+
     def shard_if_unit(module: nn.Module) -> None:
-        if module in units or module is model:
+        if module in units or module in outermost:
             # Between passes the parameters are then always shards, for plugins and the optimizer.
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
 
@@ -61,5 +74,17 @@ def _shard(model: nn.Module, units: list[nn.Module], device: torch.device) -> nn
         for module in children_first(model):
             shard_if_unit(module)
     # Without this, ranks that used different parameters would add up unrelated gradients.
-    model.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
-    return model
+    for part in outermost:
+        part.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
+    return model if outermost == [model] else model.to(device)
+
+
+def _callable_parts(module: nn.Module) -> list[nn.Module]:
+    """The model itself, unless it only holds its parts, as a GAN holds its two networks.
+
+    A sharded module gathers its weights when it is called, so each such part is then a root.
+    """
+    if type(module).forward is not nn.Module.forward:
+        return [module]
+    parts = (part for child in module.children() for part in _callable_parts(child))
+    return [part for part in dict.fromkeys(parts) if next(part.parameters(), None) is not None]

@@ -1,8 +1,4 @@
-"""Fires the build hooks, and connects what they return into a loop.
-
-This is the one place that knows every owner. Each is whole once it is made, and is given only the
-others that it uses.
-"""
+"""Fires the build hooks, and makes of what they return the pieces that run forward passes."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -10,50 +6,37 @@ from collections.abc import Callable, Mapping
 import attrs
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from hookloop._checkpoints.attributes import EpochAttributes
-from hookloop._checkpoints.form_table import FormTable
-from hookloop._checkpoints.model import ModelState
-from hookloop._checkpoints.optimizers import OptimizerState
-from hookloop._checkpoints.outside import OutsideParameters
-from hookloop._checkpoints.plugins import PluginStates
-from hookloop._checkpoints.state import RunState
 from hookloop._data.feed import Feed
 from hookloop._data.randomness import Randomness
 from hookloop._data.source import Source
 from hookloop._data.splits import build_sources
 from hookloop._distributed.reduction import Reduction, reduction_for
 from hookloop._distributed.wrapping import shards_model
-from hookloop._launch.changes import maths_of
 from hookloop._launch.defaults import LoopDefaults
 from hookloop._launch.dry_pass import DryPass
 from hookloop._launch.recipe import Recipe
-from hookloop._launch.shared_folder import SharedFolder
 from hookloop._loop.batches import Batches
-from hookloop._loop.closure import Closure
 from hookloop._loop.evaluation import Evaluator
 from hookloop._loop.events import Events, places_to_seed
 from hookloop._loop.footprint import Footprint
 from hookloop._loop.forward import Forward
-from hookloop._loop.length_check import LengthCheck
-from hookloop._loop.loop import Loop
 from hookloop._loop.owners import Owners
-from hookloop._loop.rescue import Rescue
-from hookloop._loop.row_writer import RowWriter
 from hookloop._loop.run import Run
-from hookloop._loop.saver import Saver
 from hookloop._loop.sharded_calls import ShardedCalls, collective_modules
-from hookloop._loop.step import Step
-from hookloop._loop.transaction import Transaction
 from hookloop._model.buffers import Buffers
 from hookloop._model.build import build_model
 from hookloop._model.modules import of_classes, require_module
 from hookloop._model.recomputation import RecomputedForward
-from hookloop._optim.checks import checked_optimizers, checked_scheduler, may_draw, needs_closure
+from hookloop._optim.checks import checked_optimizers, checked_scheduler, may_draw
 from hookloop._optim.mistakes import Mistakes
 from hookloop._optim.rates import Rates
 from hookloop._optim.scheduling import Schedule
-from hookloop._optim.update import Update
+from hookloop._optim.stepping import ClosureStepper, takes_closure
+from hookloop._optim.update import Shared, Update
+from hookloop._optim.updates import Updates
 from hookloop._plugins.registry import Hooks
 
 
@@ -66,7 +49,7 @@ class Job:
     events: Events
     batches: Batches
     forward: Forward
-    update: Update
+    updates: Updates
     footprint: Footprint
     attributes: EpochAttributes
     evaluator: Evaluator
@@ -102,8 +85,10 @@ class Builder:
         if options.compile:
             wrapped = require_module(torch.compile(wrapped), "torch.compile")
         built = dry_pass.if_needed_by(lambda: hooks.build_optimizer(model=model))
-        optimizers = checked_optimizers(built, own.topology.size)
-        own.setup.optimizers = optimizers
+        optimizers, named = checked_optimizers(built)
+        own.setup.optimizers, own.setup.named = optimizers, named
+        if named:
+            self._refuse_unmarked_train_step()
 
         lock_step = reduction is not None and reduction.lock_step
         is_wrapped = self._recipe.registry.may_steer("fetch_batch")
@@ -119,22 +104,14 @@ class Builder:
             self._recipe.registry, optimizers_draw=any(map(may_draw, optimizers))
         )
         events = Events(hooks, seeded, randomness, own.position, own.activity)
-        update = self._update(model, events, reduction)
-        own.setup.update = update.result
-        needing_closure = list(filter(needs_closure, optimizers))
-        batches = Batches(
-            hooks,
-            randomness,
-            own.position,
-            own.activity,
-            own.metrics,
-            own.topology,
-            keep=bool(needing_closure),
-        )
+        updates = self._updates(model, events, reduction)
+        batches = Batches(hooks, randomness, own.position, own.activity, own.metrics, own.topology)
         forward = Forward(
             wrapped, Buffers(model), options.precision, device, hooks, randomness, own.metrics
         )
-        footprint = Footprint(model, optimizers, self._recipe.registry, enabled=self._rescues)
+        # A save needs every rank, and no collective may follow a failure.
+        rescues = self._saves and own.topology.size == 1
+        footprint = Footprint(model, optimizers, self._recipe.registry, enabled=rescues)
         evaluator = Evaluator(
             model=model,
             feeds=feeds,
@@ -149,19 +126,10 @@ class Builder:
             rows=own.rows,
             footprint=footprint,
         )
-        closure = Closure(
-            batches=batches,
-            forward=forward,
-            gradients=update.gradients,
-            clip_norm=options.clip_norm,
-            metrics=own.metrics,
-            position=own.position,
-        )
         defaults = LoopDefaults(
             feeds=feeds,
             evaluator=evaluator,
-            closure=closure,
-            needing_closure=needing_closure,
+            with_closure={each: ClosureStepper(each) for each in optimizers if takes_closure(each)},
             events=events,
             activity=own.activity,
             topology=own.topology,
@@ -173,29 +141,10 @@ class Builder:
             events=events,
             batches=batches,
             forward=forward,
-            update=update,
+            updates=updates,
             footprint=footprint,
             attributes=self._attributes(model, sources["train"]),
             evaluator=evaluator,
-        )
-
-    @property
-    def _rescues(self) -> bool:
-        """A save needs every rank, and no collective may follow a failure."""
-        return self._saves and self._owners.topology.size == 1
-
-    @property
-    def _plugins(self) -> dict[str, object]:
-        return {plugin.name: plugin.instance for plugin in self._recipe.registry.plugins}
-
-    def _attributes(self, model: nn.Module, source: Source) -> EpochAttributes:
-        registry = self._recipe.registry
-        if not registry.may_steer("on_epoch_start", "on_epoch_end"):
-            return EpochAttributes({}, watch=False)
-        steering = (plugin for plugin in registry.plugins if not plugin.observes)
-        stateless = {plugin.name: plugin.instance for plugin in steering if not plugin.has_state}
-        return EpochAttributes(
-            {**stateless, "model": model, "data": source.data}, watch=self._saves
         )
 
     def _sources(self) -> dict[str, Source]:
@@ -238,129 +187,53 @@ class Builder:
             randomness=self._randomness,
         )
 
-    def _update(self, model: nn.Module, events: Events, reduction: Reduction | None) -> Update:
+    def _updates(self, model: nn.Module, events: Events, reduction: Reduction | None) -> Updates:
         own, hooks, optimizers = self._owners, self._hooks, self._owners.setup.optimizers
         speaks, schedules = own.topology.rank == 0, []
         for optimizer in optimizers:
             scheduler = hooks.build_scheduler(optimizer=optimizer)
             scheduler = checked_scheduler(scheduler, own.position.total_steps)
             schedules.append(Schedule(optimizer, scheduler, speaks=speaks))
-        mistakes = Mistakes(model, optimizers, self._plugins, speaks=speaks)
+        mistakes = Mistakes(model, optimizers, self._recipe.registry.instances, speaks=speaks)
         self._at_end(mistakes.close)
-        return Update(
-            model,
-            optimizers,
-            Rates(schedules),
+        options, steered = (
             self._recipe.config.train,
+            self._recipe.registry.may_steer("on_gradients"),
+        )
+        shared = Shared(
+            options=options,
+            optimizers=optimizers,
+            rates=Rates(schedules, own.setup.named),
+            result=own.setup.update,
+            buffers=Buffers(model) if steered or options.skip_nonfinite else None,
             backward=hooks.backward,
             optimizer_step=functools.partial(events.fire, "optimizer_step"),
-            plugins_steer=self._recipe.registry.may_steer("on_gradients"),
+            plugins_steer=steered,
             mistakes=mistakes,
             reduction=reduction,
             metrics=own.metrics,
             topology=own.topology,
             device=own.setup.device,
         )
+        sets: dict[str | None, tuple[Optimizer, ...]] = {None: optimizers}
+        sets.update(own.setup.named.items())
+        updates = {name: Update(name, members, shared) for name, members in sets.items()}
+        return Updates(updates, shared.rates, shared.result, mistakes, own.metrics)
 
-    def state(self, job: Job) -> RunState:
-        own, recipe, feed = self._owners, self._recipe, job.feeds["train"]
-        maths = maths_of(recipe, with_defaults=False) | feed.source.fixed_facts()
-        if feed.source.shards_itself:
-            maths["the ranks, over which the data shards itself"] = own.topology.data_size
-        outside, schedules = OutsideParameters(self._plugins), job.update.rates.schedules
-        return RunState(
-            position=own.position,
-            requests=own.requests,
-            metrics=own.metrics,
-            rows=own.rows,
-            update=job.update,
-            feed=feed,
-            data=feed.source.data,
-            plugins=PluginStates(recipe.registry, job.model),
-            attributes=job.attributes,
-            model=ModelState(job.model),
-            optimizers=[OptimizerState(job.model, schedule, outside) for schedule in schedules],
-            forms=FormTable(own.setup.device, speaks=own.topology.rank == 0),
-            config=recipe.config.to_dict(),
-            maths=maths,
-            world_size=own.topology.size,
-        )
+    def _refuse_unmarked_train_step(self) -> None:
+        registry = self._recipe.registry
+        for plugin in () if registry.replaces("train_step") else registry.plugins:
+            for method in plugin.methods:
+                if method.name == "train_step" and method.options is None:
+                    fix = "Mark it with @hookimpl, or the named optimizers all step together."
+                    raise plugin.error(f"would never run. {fix}", method)
 
-    def loop(self, job: Job, state: RunState | None, folder: SharedFolder) -> tuple[Loop, Rescue]:
-        own, feed = self._owners, job.feeds["train"]
-        position, requests, activity = own.position, own.requests, own.activity
-        stored = state if self._saves else None
-        saver = Saver(
-            stored,
-            self._hooks,
-            position,
-            requests,
-            own.rows,
-            activity,
-            own.topology,
-            registry=self._recipe.registry,
-            prepare_folder=folder.prepare_for_save,
+    def _attributes(self, model: nn.Module, source: Source) -> EpochAttributes:
+        registry = self._recipe.registry
+        if not registry.may_steer("on_epoch_start", "on_epoch_end"):
+            return EpochAttributes({}, watch=False)
+        steering = (plugin for plugin in registry.plugins if not plugin.observes)
+        stateless = {plugin.name: plugin.instance for plugin in steering if not plugin.has_state}
+        return EpochAttributes(
+            {**stateless, "model": model, "data": source.data}, watch=self._saves
         )
-        transaction = Transaction(
-            position=position,
-            requests=requests,
-            metrics=own.metrics,
-            rows=own.rows,
-            feed=feed,
-            batches=job.batches,
-            update=job.update,
-            footprint=job.footprint,
-        )
-        step = Step(
-            feed=feed,
-            batches=job.batches,
-            forward=job.forward,
-            update=job.update,
-            events=job.events,
-            requests=requests,
-            position=position,
-            activity=activity,
-            footprint=job.footprint,
-        )
-        row_writer = RowWriter(
-            append=folder.write_row,
-            metrics=own.metrics,
-            rows=own.rows,
-            rates=job.update.rates,
-            mistakes=job.update.mistakes,
-            events=job.events,
-            position=position,
-            activity=activity,
-        )
-        loop = Loop(
-            config=self._recipe.config,
-            position=position,
-            requests=requests,
-            feed=feed,
-            events=job.events,
-            transaction=transaction,
-            step=step,
-            evaluator=job.evaluator,
-            row_writer=row_writer,
-            length_check=self._length_check(),
-            saver=saver,
-            attributes=job.attributes,
-        )
-        rescue = Rescue(
-            enabled=self._rescues,
-            model=job.model,
-            registry=self._recipe.registry,
-            position=position,
-            requests=requests,
-            activity=activity,
-            transaction=transaction,
-            footprint=job.footprint,
-            saver=saver,
-        )
-        return loop, rescue
-
-    def _length_check(self) -> LengthCheck:
-        own, recipe = self._owners, self._recipe
-        plugin_schedules = recipe.registry.replaces("build_scheduler")
-        shapes = plugin_schedules or recipe.schedule.follows_total
-        return LengthCheck(own.position, shapes_schedule=shapes, speaks=own.topology.rank == 0)

@@ -1,6 +1,6 @@
 """Core's own implementation of each work hook."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -15,13 +15,13 @@ from hookloop._distributed.rendezvous import start_process_group
 from hookloop._distributed.topology import Topology
 from hookloop._distributed.wrapping import parallelize
 from hookloop._loop.activity import Activity
-from hookloop._loop.closure import Closure
 from hookloop._loop.evaluation import Evaluator
 from hookloop._loop.events import Events
 from hookloop._loop.position import Position
 from hookloop._loop.run import Run
 from hookloop._optim.optimizers import OptimizerRecipe
 from hookloop._optim.schedules import ScheduleRecipe
+from hookloop._optim.stepping import ClosureStepper
 from hookloop._plugins.markers import does_work, hookimpl
 
 
@@ -66,8 +66,7 @@ class LoopDefaults:
 
     _feeds: Mapping[str, Feed]
     _evaluator: Evaluator
-    _closure: Closure
-    _needing_closure: Sequence[Optimizer]
+    _with_closure: Mapping[Optimizer, ClosureStepper]
     _events: Events
     _activity: Activity
     _topology: Topology
@@ -85,10 +84,14 @@ class LoopDefaults:
         self._evaluator.evaluate(split)
 
     @hookimpl
+    def train_step(self, run: Run) -> None:
+        run.update()
+
+    @hookimpl
     def optimizer_step(self, run: Run) -> None:
         for optimizer in run.optimizers:
-            if optimizer in self._needing_closure:
-                optimizer.step(self._closure)
+            if stepper := self._with_closure.get(optimizer):
+                stepper.step(run.loss or 0.0, run.recompute)
             else:
                 optimizer.step()
 

@@ -20,6 +20,7 @@ from hookloop._launch.sandbox import Sandbox
 from hookloop._launch.shared_folder import SharedFolder
 from hookloop._launch.signals import exit_after, is_signal
 from hookloop._launch.warning_log import WarningLog
+from hookloop._launch.wiring import Wiring
 from hookloop._loop.activity import Activity, Ending
 from hookloop._loop.owners import Owners, Setup
 from hookloop._loop.position import Position
@@ -62,11 +63,11 @@ class Launch:
         owners, saves = self._owners, self._recipe.registry.replaces("save_checkpoint")
         self._join_ranks()
         require_one_config(self._recipe, owners.topology)
-        builder = self._builder(saves=saves)
         with self._folder(saves=saves, warnings=warnings) as folder, self._lifetime.running():
-            job, state, final = self._start(builder), None, None
+            job, state, final = self._start(saves=saves), None, None
+            wiring = self._wiring(job, saves=saves)
             if saves or self._recipe.registry.replaces("load_checkpoint"):
-                state = builder.state(job)
+                state = wiring.state()
                 owners.activity.enter("setup")
                 saved = self._hooks.load_checkpoint()
                 final = final_weights_in(saved)
@@ -75,7 +76,7 @@ class Launch:
                     feed = job.feeds["train"]
                     resume(saved, state, self._recipe, owners, feed, accept_changes=accept_changes)
                 del saved  # Training must not hold a second copy of the weights.
-            loop, rescue = builder.loop(job, state, folder)
+            loop, rescue = wiring.loop(state, folder)
 
             if folder.finished_at == owners.position.step and loop.done():
                 self._explain_nothing_to_train()
@@ -98,12 +99,12 @@ class Launch:
         return self._run
 
     def evaluate(self, saved: Mapping[str, Any]) -> dict[str, float]:
-        owners, builder = self._owners, self._builder(saves=False)
+        owners = self._owners
         self._join_ranks()
         owners.setup.dir = owners.topology.broadcast(owners.setup.dir)
         with self._lifetime.running():
-            job = self._start(builder)
-            restore(saved, builder.state(job), owners, job.feeds["train"])
+            job = self._start(saves=False)
+            restore(saved, self._wiring(job, saves=False).state(), owners, job.feeds["train"])
             owners.position.forget_evaluations()
             owners.rows.take_scores()
             for kind in ("val", "test"):
@@ -117,7 +118,7 @@ class Launch:
             raise ConfigError("a step is repeated in one process. Start this without torchrun.")
         self._join_ranks()
         with self._folder(saves=False), self._lifetime.running():
-            job = self._start(self._builder(saves=False))
+            job = self._start(saves=False)
             job.events.fire("on_train_start")
             yield Sandbox(self._run, self._owners, job.forward)
             self._owners.activity.end("evaluated")
@@ -150,7 +151,8 @@ class Launch:
                 model,
             )
 
-    def _builder(self, *, saves: bool) -> Builder:
+    def _start(self, *, saves: bool) -> Job:
+        self._hooks.on_run_start()
         return Builder(
             recipe=self._recipe,
             owners=self._owners,
@@ -159,11 +161,17 @@ class Launch:
             randomness=self._randomness,
             saves=saves,
             at_end=self._lifetime.at_end,
-        )
+        ).job()
 
-    def _start(self, builder: Builder) -> Job:
-        self._hooks.on_run_start()
-        return builder.job()
+    def _wiring(self, job: Job, *, saves: bool) -> Wiring:
+        return Wiring(
+            job=job,
+            recipe=self._recipe,
+            owners=self._owners,
+            randomness=self._randomness,
+            saves=saves,
+            at_end=self._lifetime.at_end,
+        )
 
     def _ending(self, *, finished: bool) -> Ending:
         requests = self._owners.requests

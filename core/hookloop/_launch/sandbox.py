@@ -9,6 +9,7 @@ from hookloop._loop.forward import Forward
 from hookloop._loop.owners import Owners
 from hookloop._loop.run import Run
 from hookloop._metrics.mean import Mean
+from hookloop._plugins.registry import naming
 
 
 class Sandbox:
@@ -30,17 +31,22 @@ class Sandbox:
         self._owners.topology.act_as(rank)
 
     def compute_loss(
-        self, batch: Any, *, seed: int, indices: Sequence[int] | None = None
+        self,
+        batch: Any,
+        *,
+        seed: int,
+        indices: Sequence[int] | None = None,
+        update: str | None = None,
     ) -> dict[str, Mean]:
         """Runs one forward pass as the loop does, and returns each entry with its weight.
 
         `batch` must be on the device. `seed` and `indices` are the values that `run.batch_seed` and
         `run.batch_indices` had in the pass to repeat. The pass is seeded and under autocast, and
-        logs nothing.
+        logs nothing. `update` is the name of the update that it was part of.
         """
         activity = self._owners.activity
         activity.turn_to_batch(0, seed)
         activity.note_indices(indices)
         samples = len(indices) if indices is not None else count_samples(batch) or 1
-        with self._owners.metrics.muted():
+        with self._owners.metrics.muted(), naming(self._run.hook, update):
             return self._forward(Batch(batch, seed, samples))

@@ -28,6 +28,11 @@ class Activity:
         self.batch_seed = 0
         self.batch_indices: Sequence[int] | None = None
         self.data_wait = 0.0
+        self.update: str | None = None
+        """The name of the update under way."""
+        self.updates = 0
+        """How many updates `train_step` has made in this step."""
+        self.may_update = False
         self.ending: Ending | None = None
 
     def enter(self, phase: Phase, batch: Any = None) -> None:
@@ -47,6 +52,23 @@ class Activity:
 
     def leave_batches(self) -> None:
         self.batch_number = 0
+
+    @contextmanager
+    def driving(self) -> Iterator[None]:
+        """Encloses `train_step`."""
+        self.may_update = True
+        try:
+            yield
+        finally:
+            self.may_update, self.updates = False, 0
+
+    @contextmanager
+    def updating(self, name: str | None) -> Iterator[None]:
+        """After a failure the name stays, so that `on_error` can see which update it was."""
+        self.update, self.may_update = name, False
+        yield
+        self.update, self.may_update = None, True
+        self.updates += 1
 
     @contextmanager
     def evaluating(self, split: str) -> Iterator[None]:

@@ -29,7 +29,7 @@ class Batch(NamedTuple):
 
 
 class Batches:
-    """Owns the batches of the training step under way, where an optimizer needs them again."""
+    """Owns the way from a feed to a forward pass: each batch's seed, and the time waited for it."""
 
     def __init__(
         self,
@@ -39,8 +39,6 @@ class Batches:
         activity: Activity,
         metrics: Metrics,
         topology: Topology,
-        *,
-        keep: bool,
     ) -> None:
         self._hooks = hooks
         self._randomness = randomness
@@ -48,8 +46,6 @@ class Batches:
         self._activity = activity
         self._metrics = metrics
         self._topology = topology
-        self._keep = keep
-        self._kept: list[Batch] = []
 
     def of_step(self, feed: Feed, first_number: int = 0) -> Iterator[Batch]:
         activity, position, trains = self._activity, self._position, feed.split == "train"
@@ -64,8 +60,6 @@ class Batches:
             activity.enter("data")
             activity.turn_to_batch(number, self._randomness.seed_at(feed.split, step, rank, number))
             batch = self._fetch(feed)
-            if self._keep and trains:
-                self._kept.append(batch)
             activity.enter("forward" if trains else "evaluation", batch.data)
             yield batch
             number += 1
@@ -93,13 +87,3 @@ class Batches:
         """Whether the latest batch is the whole of its update or its evaluation."""
         ends = not feed.has_batch if feed.split == "train" else feed.is_at_last_batch
         return ends and self._activity.batch_number == 0 and self._topology.data_size == 1
-
-    def again(self) -> Iterator[Batch]:
-        """The training step's batches once more, with the same seeds."""
-        for number, batch in enumerate(self._kept):
-            self._activity.turn_to_batch(number, batch.seed)
-            yield batch
-
-    def release(self) -> None:
-        self._kept.clear()
-        self._activity.leave_batches()

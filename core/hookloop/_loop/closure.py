@@ -1,35 +1,39 @@
-"""The closure of an optimizer that computes the loss several times in a step, as L-BFGS does."""
+"""Computes an update's loss and gradient again, as SAM and L-BFGS do inside their step."""
 
 import attrs
+import torch
 
-from hookloop._loop.batches import Batches
+from hookloop._data.randomness import Randomness
 from hookloop._loop.forward import Forward
 from hookloop._loop.position import Position
+from hookloop._loop.step_batches import StepBatches
 from hookloop._metrics.metrics import Metrics
-from hookloop._optim.gradients import Gradients
+from hookloop._optim.updates import Updates
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class Closure:
-    """Owns the repeat of a step's passes: the same batches and draws, and no other effect."""
+    """Owns the repeat of an update's passes: the same batches and draws, and no other effect."""
 
-    _batches: Batches
+    _batches: StepBatches
     _forward: Forward
-    _gradients: Gradients
-    _clip_norm: float | None
+    _updates: Updates
+    _randomness: Randomness
     _metrics: Metrics
     _position: Position
 
+    def is_available(self) -> bool:
+        return self._updates.current.is_stepping
+
     def __call__(self) -> float:
         """Returns the loss at the current weights, and leaves its clipped gradient."""
-        gradients = self._gradients
-        gradients.clear()
-        for batch in self._batches.again():
-            with gradients.accumulating(sync=batch.is_last), self._metrics.muted():
-                gradients.backward(self._forward.without_trace(batch))
-        gradients.reduce()
-        if not gradients.finite:
-            step = self._position.step + 1
-            raise FloatingPointError(f"step {step}: the optimizer met a non-finite value.")
-        gradients.clip(self._clip_norm)
-        return gradients.loss
+        update = self._updates.current
+        # An optimizer's step runs with no grad, and may draw numbers that all ranks must share.
+        with torch.enable_grad(), self._randomness.preserved(), self._metrics.muted():
+            while True:
+                update.gradients.clear()
+                for batch in self._batches.again():
+                    with update.accumulating(sync=batch.is_last):
+                        update.gradients.backward(self._forward.without_trace(batch))
+                if (loss := update.reduce_again(self._position.step + 1)) is not None:
+                    return loss

@@ -17,7 +17,7 @@ _BETWEEN_STEPS = (
     "on_train_end",
 )
 _SEEDED = {
-    **{hook: (hook,) for hook in (*_BETWEEN_STEPS, "on_gradients", "optimizer_step")},
+    **{hook: (hook,) for hook in (*_BETWEEN_STEPS, "train_step", "on_gradients", "optimizer_step")},
     "fetch_batch": ("fetch_batch", "on_batch_start", "on_eval_batch_start"),
     "derive_metrics": ("derive_metrics", "on_eval_end"),
     "on_metrics": ("on_metrics", "derive_metrics"),
@@ -68,4 +68,6 @@ class Events:
         dataset, which must stay the same on all ranks.
         """
         if place in self._seeded:
+            if earlier_updates := self._activity.updates:  # Each has draws of its own.
+                batch = (*batch, earlier_updates)
             self._randomness.set(self._randomness.seed_at(place, self._position.step, *batch))

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from hookloop._model.modules import tensors_of
 from hookloop._plugins.registry import Registry
 
-BEFORE_FORWARD = ("on_step_start", "fetch_batch")
+BEFORE_FORWARD = ("on_step_start", "train_step", "fetch_batch")
 BEFORE_UPDATE = ("on_batch_start", "compute_loss", "backward", "on_batch_end", "on_gradients")
 
 _TRIAL_STEPS = 2
@@ -38,7 +38,7 @@ class Footprint:
     ) -> None:
         self._model = model
         self._optimizers = optimizers
-        self._enabled = enabled
+        self.enabled = enabled
         listeners = [
             plugin
             for hook in (*BEFORE_FORWARD, *BEFORE_UPDATE)
@@ -48,19 +48,22 @@ class Footprint:
         self._thorough = any(not plugin.observes for plugin in listeners)
         self._observers = [p for p in dict.fromkeys(listeners) if p.observes and p.has_state]
         self._trials_left = _TRIAL_STEPS if enabled else 0
+        self._has_updated = False
         self._versions = 0
         self._details: tuple[list[Tensor], list[Any]] | None = None
         self._states: list[bytes] | None = []
         """The state of each observer that hears of the step, or None if it is too large."""
 
     def mark_step(self) -> None:
-        if self._enabled:
+        if self.enabled:
+            self._has_updated = False
             self._mark(thorough=self._thorough or self._trials_left > 0)
             if self._observers and self._states is not None:
                 self._states = self._observers_states()
 
     def mark_evaluation(self) -> None:
-        if self._enabled:
+        if self.enabled:
+            self._has_updated = False
             self._mark(thorough=True)
 
     def _mark(self, *, thorough: bool) -> None:
@@ -69,14 +72,15 @@ class Footprint:
 
     def before_update(self) -> None:
         """Learns from a launch's first steps whether their passes write to the weights."""
-        if self._trials_left:
+        if self._trials_left and not self._has_updated:
             self._trials_left -= 1
             # With buffers, no step whose forward pass has begun is saved anyway.
             if not self._thorough and next(self._model.buffers(), None) is None:
                 self._thorough = not self.training_untouched()
+        self._has_updated = True
 
     def training_untouched(self) -> bool:
-        if self._versions != self._sum_of_versions():
+        if self._has_updated or self._versions != self._sum_of_versions():
             return False
         if self._details is None:
             return True

@@ -12,7 +12,7 @@ from hookloop._loop.position import Position
 from hookloop._loop.requests import Requests
 from hookloop._loop.row_writer import RowWriter
 from hookloop._loop.saver import Saver
-from hookloop._loop.step import Step
+from hookloop._loop.train_step import TrainStep
 from hookloop._loop.transaction import Transaction
 
 
@@ -26,7 +26,7 @@ class Loop:
     _feed: Feed
     _events: Events
     _transaction: Transaction
-    _step: Step
+    _train_step: TrainStep
     _evaluator: Evaluator
     _row_writer: RowWriter
     _length_check: LengthCheck
@@ -48,7 +48,7 @@ class Loop:
                 self._start_epoch()
             with self._transaction:
                 events.fire("on_step_start")
-                self._step.train()
+                self._train_step()  # By default this is one update: see step.py.
             events.fire("on_step_end")
             self._agree()
             self._finish_step()

@@ -1,5 +1,6 @@
 """The owners that exist from the start of a launch, before anything is built."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import attrs
@@ -12,6 +13,7 @@ from hookloop._loop.activity import Activity
 from hookloop._loop.claim import Claim
 from hookloop._loop.position import Position
 from hookloop._loop.requests import Requests
+from hookloop._loop.train_step import TrainStep
 from hookloop._metrics.metrics import Metrics
 from hookloop._metrics.rows import Rows
 from hookloop._optim.update import UpdateResult
@@ -27,7 +29,13 @@ class Setup:
     """None until the folder is taken, and where there is none that this rank could lose."""
     model: nn.Module | None = None
     optimizers: tuple[Optimizer, ...] = ()
+    named: Mapping[str, tuple[Optimizer, ...]] = attrs.field(factory=dict)
+    train_step: TrainStep | None = None
+    """None again once the launch has ended, or `run` would keep the whole loop alive."""
     update: UpdateResult = attrs.field(factory=UpdateResult)
+
+    def end_training(self) -> None:
+        self.train_step = None
 
     def holds_dir(self) -> bool:
         return self.claim is None or self.claim.holds()

@@ -1,6 +1,7 @@
 """What plugins and signals ask of the loop."""
 
 import math
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,8 +28,8 @@ class Requests:
         self._save_asked = False
         self._skip_asked: str | None = None
         self._skip_is_open = False
-        self._skipped_alone = False
-        """Whether this rank has skipped the last update without asking the others."""
+        self._updates_made = 0
+        """A checksum of the step's updates and skips, which must be the same on every rank."""
         self._lr_scale_before_step = 1.0
         self._plugins_may_skip = plugins_may_skip
         self._topology = topology
@@ -55,16 +56,22 @@ class Requests:
 
     def begin_step(self) -> None:
         self._skip_is_open, self._lr_scale_before_step = True, self.lr_scale
+        self._updates_made = 0
+
+    def allow_skip(self) -> None:
+        self._skip_is_open = True
 
     def roll_back(self) -> None:
         self.lr_scale = self._lr_scale_before_step
 
-    def agree_on_skip(self) -> str | None:
+    def agree_on_skip(self, update: str | None) -> str | None:
         """Returns the reason, if any rank wants the update skipped. Asking later is an error."""
         reason, self._skip_asked, self._skip_is_open = self._skip_asked, None, False
-        if self._plugins_may_skip and any(self._topology.maximum([reason is not None])):
-            return self._topology.first(reason)
-        self._skipped_alone = reason is not None
+        if self._topology.size > 1:
+            if self._plugins_may_skip and any(self._topology.maximum([reason is not None])):
+                reason = self._topology.first(reason)
+            made = f"{update} {reason is None}".encode()
+            self._updates_made = zlib.crc32(made, self._updates_made)
         return reason
 
     def agree(self, *, has_data: bool) -> bool:
@@ -73,12 +80,13 @@ class Requests:
         The same collective carries `has_data`, and the result says whether any rank has.
         """
         asked = self.stop_asked is not None, self._pause_asked is not None, self._save_asked
-        flags = (*asked, has_data, self._skipped_alone, not self._skipped_alone)
-        stop, pause, save, any_data, some_skipped, some_updated = self._topology.maximum(flags)
-        if some_skipped and some_updated:
+        flags = (*asked, has_data, self._updates_made, -self._updates_made)
+        stop, pause, save, any_data, highest, minus_lowest = self._topology.maximum(flags)
+        if highest != -minus_lowest:
             raise RuntimeError(
-                "only some ranks called run.skip_update, so their weights now differ. Call it in "
-                "on_gradients, where one rank's call holds for all."
+                "the ranks have made different updates, so their weights now differ. Every rank "
+                "must make the same calls to run.update. If only some ranks called "
+                "run.skip_update, call it in on_gradients, where one rank's call holds for all."
             )
         if save:
             self._save_asked, self.save = False, True

@@ -15,6 +15,7 @@ from hookloop._config.schema import Config
 from hookloop._loop.activity import Ending
 from hookloop._loop.collectives import Collectives
 from hookloop._loop.owners import Owners
+from hookloop._loop.train_step import TrainStep
 from hookloop._metrics.mean import Mean, as_mean, check_scalar
 from hookloop._plugins.registry import Hooks, Registry
 
@@ -44,7 +45,7 @@ class Run:
         self._metrics = owners.metrics
         self._rows = owners.rows
         self._setup = owners.setup
-        self._plugins = MappingProxyType({each.name: each.instance for each in registry.plugins})
+        self._plugins = MappingProxyType(registry.instances)
         self._collectives = Collectives(
             owners.topology, registry.guards, owners.activity, owners.setup.device
         )
@@ -129,8 +130,9 @@ class Run:
 
     @property
     def optimizers(self) -> tuple[Optimizer, ...]:
-        """The optimizers. It is empty until they are built."""
-        return self._setup.optimizers
+        """The optimizers, once they are built. During a named update, only that update's."""
+        name = self._activity.update
+        return self._setup.named.get(name, ()) if name else self._setup.optimizers
 
     @property
     def ending(self) -> Ending | None:
@@ -181,12 +183,37 @@ class Run:
         """The seconds that this rank has waited for training batches, in this launch."""
         return self._activity.data_wait
 
-    # The latest update
+    # Updates
+
+    def update(self, name: str | None = None) -> float | None:
+        """From `train_step`: trains the optimizer of that name on the step's batches.
+
+        It does for that optimizer all that a step does by default, from the forward passes to
+        `optimizer_step`, and drops any gradient that lands on another's parameters. With no name,
+        all optimizers step together. Every rank must make the same calls. It returns the mean
+        loss, which is the same on all ranks, or None if no sample had any weight.
+        """
+        self._refuse_observer("call run.update")
+        return self._train_step("update").update(name)
+
+    def recompute(self) -> float:
+        """From `optimizer_step`: replaces the gradient by that at the current weights.
+
+        It uses the same batches and draws, fires no event, and changes no buffer or metric. The
+        gradient is reduced, unscaled and clipped. It returns the loss. Every rank must call it.
+        """
+        self._refuse_observer("call run.recompute")
+        return self._train_step("recompute").recompute()
+
+    def _train_step(self, call: str) -> TrainStep:
+        if self._setup.train_step is None:
+            raise RuntimeError(f"run.{call} can be called only in a training step.")
+        return self._setup.train_step
 
     @property
     def loss(self) -> float | None:
-        """The latest step's mean loss over all ranks, from `on_gradients` on. It is None for a
-        step of weight zero."""
+        """The latest update's mean loss over all ranks, from `on_gradients` on. It is None for a
+        weight of zero."""
         return self._setup.update.loss
 
     @property
@@ -201,7 +228,8 @@ class Run:
 
     @property
     def updated(self) -> bool:
-        """Whether the latest step changed the weights."""
+        """Whether the latest update was applied. From `on_step_end` on: whether any of the step's
+        updates was."""
         return self._setup.update.applied
 
     # Metrics

@@ -53,7 +53,10 @@ class ShardedCalls:
 
     def _plugins_hook(self) -> str | None:
         """The running hook in which a call to the model is a plugin's own doing."""
-        return next((c.hook for c in self._guards.calls if c.hook not in _CORES_PASSES), None)
+        calls = self._guards.calls
+        if calls and calls[0].hook == "train_step" and not self._activity.may_update:
+            calls = calls[1:]  # It has handed over to core, with run.update.
+        return next((call.hook for call in calls if call.hook not in _CORES_PASSES), None)
 
     def _before(self, module: nn.Module) -> None:
         if self._entered is not None or (hook := self._plugins_hook()) is None:

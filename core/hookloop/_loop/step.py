@@ -2,48 +2,56 @@
 
 import attrs
 
-from hookloop._data.feed import Feed
 from hookloop._loop.activity import Activity
-from hookloop._loop.batches import Batch, Batches
+from hookloop._loop.batches import Batch
 from hookloop._loop.events import Events
 from hookloop._loop.footprint import Footprint
 from hookloop._loop.forward import Forward
 from hookloop._loop.position import Position
 from hookloop._loop.requests import Requests
+from hookloop._loop.step_batches import StepBatches
 from hookloop._optim.update import Update
+from hookloop._optim.updates import Updates
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class Step:
-    """Owns the order of the work in a step. All state belongs to the objects that it calls."""
+    """Owns the order of the work in an update. All state belongs to the objects that it calls."""
 
-    _feed: Feed
-    _batches: Batches
+    _batches: StepBatches
     _forward: Forward
-    _update: Update
+    _updates: Updates
     _events: Events
     _requests: Requests
     _position: Position
     _activity: Activity
     _footprint: Footprint
 
-    def train(self) -> None:
-        update, requests, activity = self._update, self._requests, self._activity
-        step = self._position.step + 1
-        update.begin()
-        for batch in self._batches.of_step(self._feed):
-            self._accumulate(batch)
+    def update(self, name: str | None = None) -> float | None:
+        """Trains the optimizer of that name, or all, on the step's batches. Returns the loss."""
+        requests, activity = self._requests, self._activity
+        update = self._updates.begin(name)
+        for batch in self._batches.of_update():
+            self._accumulate(update, batch)
         update.reduce()  # The parameters now hold the gradient of the weighted mean loss.
         self._events.fire("on_gradients")
-        update.decide(step, skip=requests.agree_on_skip())
+        update.decide(self._position.step + 1, skip=requests.agree_on_skip(name))
         self._footprint.before_update()
         activity.enter("optimizer", activity.batch)
-        update.apply(step, requests.lr_scale)
+        update.apply(requests.lr_scale)
+        return update.result.loss
 
-    def _accumulate(self, batch: Batch) -> None:
-        with self._update.accumulating(sync=batch.is_last):
+    def _accumulate(self, update: Update, batch: Batch) -> None:
+        with update.accumulating(sync=batch.is_last):
             self._events.fire_for(batch, "on_batch_start")
+            self._batches.keep_for_recompute(batch)
             losses = self._forward(batch)
             self._activity.enter("backward", batch.data)
-            self._update.backward(losses["loss"])
+            update.backward(losses["loss"])
         self._events.fire_for(batch, "on_batch_end")
+
+    def finish(self) -> None:
+        """Follows the step's last update."""
+        self._batches.pass_over_if_unused()
+        self._activity.enter("optimizer", self._activity.batch)
+        self._updates.finish_step(self._position.step)

@@ -3,13 +3,13 @@
 import attrs
 
 from hookloop._data.feed import Feed
-from hookloop._loop.batches import Batches
 from hookloop._loop.footprint import Footprint
 from hookloop._loop.position import Position
 from hookloop._loop.requests import Requests
+from hookloop._loop.step_batches import StepBatches
 from hookloop._metrics.metrics import Metrics
 from hookloop._metrics.rows import Rows
-from hookloop._optim.update import Update
+from hookloop._optim.updates import Updates
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -24,14 +24,14 @@ class Transaction:
     _metrics: Metrics
     _rows: Rows
     _feed: Feed
-    _batches: Batches
-    _update: Update
+    _batches: StepBatches
+    _updates: Updates
     _footprint: Footprint
 
     def __enter__(self) -> None:
         self._metrics.commit()
         self._footprint.mark_step()
-        self._update.begin_step()
+        self._updates.begin_step()
         self._requests.begin_step()
         self._position.begin_step()
 
@@ -45,5 +45,5 @@ class Transaction:
     def roll_back(self) -> None:
         """Forgets what a step that failed before its update has reported and asked for."""
         self._metrics.roll_back()
-        self._update.roll_back()
+        self._updates.roll_back()
         self._requests.roll_back()

@@ -44,26 +44,33 @@ class Metrics:
         self._commits = 0
         self._split: str | None = None
         self._muted = False
+        self._prefix = "train"
+        self._update: object = None
+        """A token of the update that a plugin has asked for, while it is under way."""
+        self._counted_in: dict[str, object] = {}
+        """The first of the step's updates that has added to each counter."""
 
     def add_batch(self, result: Mapping[str, Mean], samples: int | None) -> None:
         if self._muted:
             return
         self.count("samples", math.nan if samples is None else samples)
         for name, mean in result.items():
-            # A training step's loss is read with its gradient norm, and comes through add_step.
+            # A training step's loss is read with its gradient norm, and comes through add_update.
             if name != "loss" or self._split is not None:
-                name = f"{self._split or 'train'}/{name}"
+                name = f"{self._split or self._prefix}/{name}"
                 self._window.add(name, mean.value, mean.weight, "compute_loss")
 
-    def add_step(self, loss: float, weight: float, norm: float | None, *, updated: bool) -> None:
+    def add_update(self, loss: float, weight: float, norm: float | None) -> None:
         """These numbers are already those of the whole job, so only rank 0 adds them."""
         if self._topology.rank == 0:
-            self._window.add("train/loss", loss, weight, "the loop")
-            self._epoch.add("train/epoch_loss", loss, weight)
+            self._window.add(f"{self._prefix}/loss", loss, weight, "the loop")
+            self._epoch.add(f"{self._prefix}/epoch_loss", loss, weight)
             if norm is not None:
-                self._window.add("train/grad_norm", norm, 1.0, "the loop")
-            if not updated:
-                self.count("skipped_steps", 1)
+                self._window.add(f"{self._prefix}/grad_norm", norm, 1.0, "the loop")
+
+    def add_skipped_step(self) -> None:
+        if self._topology.rank == 0:
+            self.count("skipped_steps", 1)
 
     def log(self, name: str, mean: Mean, source: str) -> None:
         if self._split is not None and not name.startswith(f"{self._split}/"):
@@ -72,7 +79,9 @@ class Metrics:
             self._window.add(name, mean.value, mean.weight, source)
 
     def count(self, name: str, amount: Tensor | float) -> None:
-        if self._split is None and not self._muted:
+        update = self._update
+        is_repeat = update is not None and self._counted_in.setdefault(name, update) is not update
+        if self._split is None and not self._muted and not is_repeat:
             self._counters.add(name, amount)
 
     def collect(self, name: str, values: Tensor) -> None:
@@ -90,6 +99,7 @@ class Metrics:
     def commit(self) -> None:
         """Makes the reported values final. It is called after each step and evaluation batch."""
         self._commits += 1
+        self._counted_in.clear()
         for sums in self._all_sums():
             sums.commit()
 
@@ -125,6 +135,15 @@ class Metrics:
 
     def drop_collected(self) -> None:
         self.collected = {}
+
+    @contextmanager
+    def updating(self, name: str | None) -> Iterator[None]:
+        """A step's updates go over the same samples, so a counter counts in only one of them."""
+        self._prefix, self._update = "train" if name is None else f"train/{name}", object()
+        try:
+            yield
+        finally:
+            self._prefix, self._update = "train", None
 
     @contextmanager
     def evaluating(self, split: str) -> Iterator[None]:

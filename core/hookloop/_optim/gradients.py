@@ -32,17 +32,20 @@ class Gradients:
         self,
         optimizers: Sequence[Optimizer],
         *,
+        others: Sequence[Optimizer],
         backward: Callable[..., object],
         scale: LossScale,
         reduction: Reduction | None,
         device: torch.device,
         usual_weight: float,
     ) -> None:
-        """`backward` fires that hook, and `reduction` is None on one rank."""
+        """A gradient that lands on a parameter of the `others` alone is dropped. `backward` fires
+        that hook, and `reduction` is None on one rank."""
         self.loss = self.weight = self.norm = 0.0
         self.usual_weight = usual_weight
         """The last update's weight. Dividing by it keeps fp16 gradients near their final size."""
         self._optimizers = optimizers
+        self._others = others
         self._backward = backward
         self._scale = scale
         self._reduction = reduction
@@ -93,6 +96,9 @@ class Gradients:
             gradients = self._gradients()
             factor *= self._reduction.divisor
         self._terms, weighted, self._weighted = [], self._weighted, self._reduction is not None
+        if self._others:
+            for parameter in set(_parameters_of(self._others)).difference(self.parameters()):
+                parameter.grad = None
         check_weight("loss", self.weight)
         if self.weight == 0:
             self.loss = self.norm = 0.0
@@ -129,11 +135,7 @@ class Gradients:
             parameter.grad = None
 
     def parameters(self) -> list[Tensor]:
-        parameters = []
-        for optimizer in self._optimizers:
-            for group in optimizer.param_groups:
-                parameters += group["params"]
-        return parameters
+        return _parameters_of(self._optimizers)
 
     def _gradients(self) -> list[Tensor]:
         return [gradient for p in self.parameters() if (gradient := p.grad) is not None]
@@ -145,6 +147,15 @@ class Gradients:
             return torch.zeros((), device=self._device)
         norm: Tensor = torch.linalg.vector_norm(torch.stack(norms))
         return norm
+
+
+def _parameters_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    parameters = []
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            parameters += group["params"]
+    # Named optimizers may share a parameter.
+    return parameters if len(optimizers) == 1 else list(dict.fromkeys(parameters))
 
 
 def _multiply(gradients: Sequence[Tensor], factor: float) -> None:

@@ -1,6 +1,5 @@
 """One update of the weights: from the batches' losses to the optimizers' step."""
 
-import functools
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +8,6 @@ from typing import Any
 
 import attrs
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from hookloop._config.schema import TrainOptions
@@ -28,7 +26,7 @@ logger = logging.getLogger("hookloop")
 
 @attrs.define
 class UpdateResult:
-    """What `run` shows of the latest update. Only `Update` writes to it."""
+    """What `run` shows of the latest update. Only the updates write to it."""
 
     loss: float | None = None
     grad_norm: float | None = None
@@ -36,71 +34,73 @@ class UpdateResult:
     applied: bool = False
 
 
+@attrs.frozen(kw_only=True, eq=False)
+class Shared:
+    """What all the updates of a run work with."""
+
+    options: TrainOptions
+    optimizers: Sequence[Optimizer]
+    rates: Rates
+    result: UpdateResult
+    backward: Callable[..., object]
+    optimizer_step: Callable[[], object]
+    """These two fire the hooks of their names."""
+    plugins_steer: bool
+    """Whether a plugin may change the gradients, or skip the update, in `on_gradients`."""
+    buffers: Buffers | None
+    """Only a run that can outlive a NaN needs a way to take it out of the buffers again."""
+    mistakes: Mistakes
+    reduction: Reduction | None
+    metrics: Metrics
+    topology: Topology
+    device: torch.device
+
+
 class Update:
-    """Owns one set of optimizers' gradients, loss scale, clipping and schedule.
+    """Owns one set of optimizers' gradients, loss scale and clipping.
 
     Its methods stand in the order in which a step calls them.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizers: Sequence[Optimizer],
-        rates: Rates,
-        options: TrainOptions,
-        *,
-        backward: Callable[..., object],
-        optimizer_step: Callable[[], object],
-        plugins_steer: bool,
-        mistakes: Mistakes,
-        reduction: Reduction | None,
-        metrics: Metrics,
-        topology: Topology,
-        device: torch.device,
-    ) -> None:
-        """`backward` and `optimizer_step` fire those hooks. `plugins_steer` says that a plugin
-        may change the gradients, or skip the update, in `on_gradients`."""
-        self.result = UpdateResult()
-        self.rates = rates
-        self.mistakes = mistakes
-        self._scale = LossScale(options.precision)
+    def __init__(self, name: str | None, optimizers: Sequence[Optimizer], shared: Shared) -> None:
+        self.result = shared.result
+        self.is_stepping = False
+        """Whether the optimizers are taking their step."""
+        self._label = "" if name is None else f", update '{name}'"
+        self._optimizers = optimizers
+        self._shared = shared
+        self._scale = LossScale(shared.options.precision)
         self.gradients = Gradients(
             optimizers,
-            backward=backward,
+            others=[each for each in shared.optimizers if each not in optimizers],
+            backward=shared.backward,
             scale=self._scale,
-            reduction=reduction,
-            device=device,
-            usual_weight=options.batch_size,
+            reduction=shared.reduction,
+            device=shared.device,
+            usual_weight=shared.options.batch_size,
         )
-        self._options = options
-        self._optimizer_step = functools.partial(mistakes.expecting_step, optimizer_step)
-        self._plugins_steer = plugins_steer
-        self._reduction = reduction
-        self._metrics = metrics
-        self._topology = topology
         self._nonfinite_in_a_row = 0
-        self._before_step: tuple[float | None, float | None] = None, None
-        # Only a run that can outlive a NaN needs a way to take it out of the buffers again.
-        self._buffers = Buffers(model) if plugins_steer or options.skip_nonfinite else None
 
-    def begin_step(self) -> None:
-        self.result.loss_scale = self._scale.value
-        self._before_step = self.result.loss, self.result.grad_norm
+    @property
+    def loss_scale(self) -> float:
+        return self._scale.value
 
     def begin(self) -> None:
-        if self._buffers:
-            self._buffers.remember()
-        if self._reduction is not None:
-            self._reduction.begin(self.gradients.parameters())
-        self.mistakes.begin_update()
+        shared = self._shared
+        self.result.loss_scale = self._scale.value
+        if shared.buffers:
+            shared.buffers.remember()
+        if shared.reduction is not None:
+            shared.reduction.begin(self.gradients.parameters())
+        shared.mistakes.begin_update()
 
     def accumulating(self, *, sync: bool) -> AbstractContextManager[object]:
         """Encloses a batch's forward and backward pass. `sync` marks the last batch."""
         return self.gradients.accumulating(sync=sync)
 
     def backward(self, loss: Mean) -> None:
-        if self.mistakes.wants_losses:
-            self.mistakes.look_at(loss.value)
+        if self._shared.mistakes.wants_losses:
+            self._shared.mistakes.look_at(loss.value)
         self.gradients.backward(loss)
 
     def reduce(self) -> None:
@@ -113,13 +113,13 @@ class Update:
     def decide(self, step: int, *, skip: str | None) -> None:
         """Settles whether step number `step` changes the weights. `skip` is a plugin's reason."""
         gradients, norm = self.gradients, self.result.grad_norm
-        if self._plugins_steer:
+        if self._shared.plugins_steer:
             gradients.measure_again()
         if finite := gradients.finite:
             self._nonfinite_in_a_row = 0
             self._scale.note_good_update()
             if skip is not None:
-                logger.info("step %d is skipped: %s", step, skip)
+                logger.info("step %d%s is skipped: %s", step, self._label, skip)
         elif math.isfinite(gradients.loss) and self._scale.back_off():
             norm = None  # An overflow of fp16 says nothing of the true norm.
         else:
@@ -127,51 +127,59 @@ class Update:
         weight = gradients.weight
         gradients.usual_weight = weight or gradients.usual_weight
         self.result.applied = finite and weight > 0 and skip is None
-        self._metrics.add_step(
-            gradients.loss, weight, norm if weight else None, updated=self.result.applied
-        )
+        self._shared.metrics.add_update(gradients.loss, weight, norm if weight else None)
 
     def _tolerate_nonfinite(self, step: int, skip: str | None) -> None:
-        allowed = self._options.skip_nonfinite
+        allowed = self._shared.options.skip_nonfinite
         what = f"the loss is {self.gradients.loss} and the gradient's norm {self.gradients.norm}"
         if self._nonfinite_in_a_row >= allowed and skip is None:
             fix = f"That is {allowed + 1} in a row, and train.skip_nonfinite allows {allowed}."
             fix = fix if allowed else "To skip such steps, set train.skip_nonfinite."
-            raise FloatingPointError(f"step {step}: {what}. No update was applied. {fix}")
+            raise FloatingPointError(
+                f"step {step}{self._label}: {what}. No update was applied. {fix}"
+            )
         self._nonfinite_in_a_row += 1
-        if self._topology.rank == 0:
-            logger.warning("step %d is skipped: %s", step, what)
+        if self._shared.topology.rank == 0:
+            logger.warning("step %d%s is skipped: %s", step, self._label, what)
 
-    def apply(self, step: int, lr_scale: float) -> None:
-        """Clips and steps, unless the update is skipped. The schedule advances either way."""
-        gradients = self.gradients
+    def apply(self, lr_scale: float) -> None:
+        """Clips the gradient and steps the optimizers, unless the update is skipped."""
+        gradients, shared = self.gradients, self._shared
         if self.result.applied:
-            gradients.clip(self._options.clip_norm)
-        elif self._buffers and self._nonfinite_in_a_row and not gradients.finite:
-            self._buffers.restore()  # Otherwise a NaN would stay in the running statistics.
-        self.rates.use(lr_scale, self._optimizer_step if self.result.applied else None)
+            gradients.clip(shared.options.clip_norm)
+        elif shared.buffers and self._nonfinite_in_a_row and not gradients.finite:
+            shared.buffers.restore()  # Otherwise a NaN would stay in the running statistics.
+        shared.rates.use(self._optimizers, lr_scale, self._step if self.result.applied else None)
         gradients.clear()
-        self.rates.advance(step - 1, updated=self.result.applied)
-        if self._reduction is not None:
-            self._reduction.share_buffers()
+        if shared.reduction is not None:
+            shared.reduction.share_buffers()
 
-    def roll_back(self) -> None:
-        """Forgets a step that failed before `apply`."""
-        self.result.loss, self.result.grad_norm = self._before_step
+    def _step(self) -> None:
+        self.is_stepping = True
+        try:
+            self._shared.mistakes.expecting_step(self._shared.optimizer_step)
+        finally:
+            self.is_stepping = False
+
+    def reduce_again(self, step: int) -> float | None:
+        """Ends a recomputation, and returns its loss. None asks for another at a lower scale."""
+        gradients = self.gradients
+        gradients.reduce()
+        if gradients.finite:
+            gradients.clip(self._shared.options.clip_norm)
+            return gradients.loss
+        if math.isfinite(gradients.loss) and self._scale.back_off():
+            return None
+        raise FloatingPointError(f"step {step}{self._label}: the optimizer met a non-finite value.")
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "grad_norm": self.result.grad_norm,
-            "updated": self.result.applied,
-            "rates": self.rates.state_dict(),
             "nonfinite_steps": self._nonfinite_in_a_row,
             "unit": self.gradients.usual_weight,
             "loss_scale": self._scale.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.result.grad_norm, self.result.applied = state["grad_norm"], state["updated"]
         self._nonfinite_in_a_row = state["nonfinite_steps"]
         self.gradients.usual_weight = state["unit"]
-        self.rates.load_state_dict(state["rates"])
         self._scale.load_state_dict(state["loss_scale"])

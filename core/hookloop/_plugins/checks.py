@@ -16,7 +16,7 @@ from hookloop._plugins.plugin import Method, Plugin
 TASK_HOOKS = ("build_dataset", "build_model", "compute_loss")
 WRAP_ONLY = ("fetch_batch", "evaluate")
 _STORAGE = ("save_checkpoint", "load_checkpoint")
-_NO_RESULT = ("init_distributed", "backward", "optimizer_step", "evaluate")
+_NO_RESULT = ("init_distributed", "backward", "optimizer_step", "evaluate", "train_step")
 
 
 @attrs.frozen
@@ -27,10 +27,19 @@ class Spec:
     arguments: tuple[str, ...]
     replaceable: bool
     """Whether one implementation does the work, where otherwise all are called."""
+    is_late: bool = False
+    """Whether core took the name after plugins were free to use it for something else."""
 
     @property
     def has_result(self) -> bool:
         return self.replaceable and self.name not in _NO_RESULT
+
+
+def spec_of(method: Method, specs: Mapping[str, Spec]) -> Spec | None:
+    """The hook that `method` is meant for. One with a late hook's name must say that it is."""
+    spec = specs.get(method.hook)
+    meant_otherwise = method.options is None or method.option("optionalhook")
+    return None if spec is not None and spec.is_late and meant_otherwise else spec
 
 
 def check_plugin(plugin: Plugin, specs: Mapping[str, Spec], problems: Problems) -> None:
@@ -46,7 +55,7 @@ def check_plugin(plugin: Plugin, specs: Mapping[str, Spec], problems: Problems) 
     if "observer" in option_fields(type(plugin.instance)):
         message = f"{name}.observer is an option. Write `observer: ClassVar[bool] = True`."
         problems.add(plugin.error(message))
-    if not halves and not any(method.options or method.name in specs for method in methods):
+    if not halves and not any(method.options or spec_of(method, specs) for method in methods):
         problems.add(plugin.error(f"{name} implements no hook. Mark its hooks with @hookimpl."))
 
 
@@ -56,7 +65,7 @@ def check_replacements(
     owners: dict[str, Plugin] = {}
     for plugin in plugins:
         for method in plugin.methods:
-            spec = specs.get(method.hook)
+            spec = spec_of(method, specs)
             if method.options and not method.option("wrapper") and spec and spec.replaceable:
                 if spec.name in owners:
                     message = (
@@ -96,7 +105,7 @@ def check_requirements(plugins: Sequence[Plugin], problems: Problems) -> None:
 
 
 def _mistakes(plugin: Plugin, method: Method, specs: Mapping[str, Spec]) -> Iterator[str]:
-    spec = specs.get(method.hook)
+    spec = spec_of(method, specs)
     if method.options is None:
         if spec is not None:
             yield "has a hook's name but would never run. Mark it with @hookimpl, or rename it."

@@ -126,6 +126,14 @@ class Guards:
 
         return guarded
 
+    def for_core(self, work: Callable[..., Any], *args: object) -> Any:
+        """Runs work of core's that a plugin has asked for, and leaves it out of that one's time."""
+        outer, start = self._nested, time.perf_counter()
+        try:
+            return work(*args)
+        finally:
+            self._nested = outer + time.perf_counter() - start
+
     def _timed(self, plugin: Plugin, hook: str, call: Callable[..., Any], *args: object) -> object:
         outer, self._nested = self._nested, 0.0
         start = time.perf_counter()

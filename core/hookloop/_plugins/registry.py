@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,13 @@ import pluggy
 from hookloop import hookspecs
 from hookloop._config.options import describe_error
 from hookloop._config.problems import Problems, suggest
-from hookloop._plugins.checks import Spec, check_plugin, check_replacements, check_requirements
+from hookloop._plugins.checks import (
+    Spec,
+    check_plugin,
+    check_replacements,
+    check_requirements,
+    spec_of,
+)
 from hookloop._plugins.guards import Guards
 from hookloop._plugins.markers import PROJECT
 from hookloop._plugins.plugin import Plugin
@@ -20,6 +27,14 @@ CORE = "core"
 
 # Plugins fire the others, and pluggy should check those calls even where nobody listens.
 _LOOP_EVENTS = {name for name in vars(hookspecs) if name.startswith("on_")} - {"on_media"}
+
+_LATE_HOOKS = ("train_step",)
+"""Hooks that came after 0.1.0. A plugin that uses such a name in its own way goes on working."""
+_OFFER_UPDATE = [
+    name
+    for name, spec in vars(hookspecs).items()
+    if hasattr(spec, f"{PROJECT}_spec") and "update" in inspect.signature(spec).parameters
+]
 
 
 class Hooks:
@@ -58,14 +73,21 @@ class Registry:
     def __init__(self, plugins: Sequence[Plugin], problems: Problems) -> None:
         """Checks `plugins`, and registers them if `problems` is still empty after that."""
         self.plugins = list(plugins)
+        self.instances = {plugin.name: plugin.instance for plugin in plugins}
         self.guards = Guards()
         self._manager = pluggy.PluginManager(PROJECT)
-        self._manager.add_hookspecs(hookspecs)
+        ours = vars(hookspecs)
+        self._manager.add_hookspecs(_namespace({n: ours[n] for n in ours if n not in _LATE_HOOKS}))
         self._offered: list[object] = []
         for plugin in plugins:
             self._add_hookspecs(plugin, problems)
+        self._taken = set(_LATE_HOOKS) & vars(self._manager.hook).keys()
+        """The late hooks whose names a plugin offers for hooks of its own."""
+        late = {name: ours[name] for name in _LATE_HOOKS if name not in self._taken}
+        if late:
+            self._manager.add_hookspecs(_namespace(late))
         self.specs = {
-            name: Spec(name, caller.spec.argnames, caller.spec.opts["firstresult"])
+            name: Spec(name, caller.spec.argnames, caller.spec.opts["firstresult"], name in late)
             for name, caller in vars(self._manager.hook).items()
         }
         for plugin in plugins:
@@ -99,9 +121,9 @@ class Registry:
         # which two attrs instances with the same options are one.
         holder = _Holder()
         for method in plugin.methods:
-            if method.options is None or method.hook not in self.specs:
+            if method.options is None or (spec := spec_of(method, self.specs)) is None:
                 continue
-            spec, function = self.specs[method.hook], method.function
+            function = method.function
             if method.option("wrapper"):
                 guard = self.guards.wrapper(plugin, spec.name, function, has_result=spec.has_result)
             else:
@@ -116,7 +138,7 @@ class Registry:
         """Registers core's work hooks that no plugin replaces, and returns what undoes that."""
         holder = _Holder()
         for name in self.specs:
-            if hasattr(defaults, name) and not self.replaces(name):
+            if hasattr(defaults, name) and not self.replaces(name) and name not in self._taken:
                 setattr(holder, name, getattr(defaults, name))
         self._manager.register(holder, f"{CORE} {type(defaults).__name__}")
         return functools.partial(self._manager.unregister, holder)
@@ -131,6 +153,8 @@ class Registry:
         for name in self.specs:
             caller = self._manager.subset_hook_caller(name, left_out)
             fire: Callable[..., Any] = functools.partial(caller, run=run)
+            if name in _OFFER_UPDATE:
+                fire = functools.partial(fire, update=None)
             if not caller.get_hookimpls() and name in _LOOP_EVENTS:
                 fire = _nobody_listens
             setattr(hooks, name, fire)
@@ -138,6 +162,8 @@ class Registry:
 
     def order(self, hook: str) -> list[pluggy.HookImpl]:
         """The plugins' implementations of `hook` in the order of their calls, wrappers first."""
+        if hook in self._taken:  # The question is about core's hook of that name.
+            return []
         found = reversed(getattr(self._manager.hook, hook).get_hookimpls())
         return [impl for impl in found if not impl.plugin_name.startswith(f"{CORE} ")]
 
@@ -151,6 +177,24 @@ class Registry:
     def may_steer(self, *hooks: str) -> bool:
         """Whether any plugin other than an observer implements any of `hooks`."""
         return any(not plugin.observes for hook in hooks for plugin in self.implementers(hook))
+
+
+@contextmanager
+def naming(hooks: Hooks, update: str | None) -> Iterator[None]:
+    """Has `hooks` fill in that name as `update`, in place of None."""
+    partials = [vars(hooks)[name] for name in _OFFER_UPDATE]
+    filled = [each.keywords for each in partials if isinstance(each, functools.partial)]
+    for keywords in filled:
+        keywords["update"] = update
+    try:
+        yield
+    finally:
+        for keywords in filled:
+            keywords["update"] = None
+
+
+def _namespace(specs: dict[str, Any]) -> Any:
+    return types.SimpleNamespace(**{n: spec for n, spec in specs.items() if not n.startswith("_")})
 
 
 class _Holder:

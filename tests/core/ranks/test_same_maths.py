@@ -281,7 +281,7 @@ def test_what_plain_ddp_trains_comes_out_as_on_one_rank(idiom):
 def test_a_skip_that_only_one_rank_makes_outside_on_gradients_is_an_error_not_a_drift():
     skipper = plugin(on_batch_end=lambda run: run.skip_update("odd") if run.rank else None)
     outcomes = outcomes_on_ranks(2, lambda: train(None, skipper, steps=2))
-    assert all("only some ranks called run.skip_update" in outcome.trace for outcome in outcomes)
+    assert all("made different updates" in outcome.trace for outcome in outcomes)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -1,0 +1,190 @@
+"""Connects a built job to the state that is saved, and to the training loop.
+
+Each piece is whole once it is made, and is given only the owners that it uses.
+"""
+
+from collections.abc import Callable
+
+import attrs
+
+from hookloop._checkpoints.form_table import FormTable
+from hookloop._checkpoints.model import ModelState
+from hookloop._checkpoints.optimizers import OptimizerState
+from hookloop._checkpoints.outside import OutsideParameters
+from hookloop._checkpoints.plugins import PluginStates
+from hookloop._checkpoints.state import RunState
+from hookloop._data.randomness import Randomness
+from hookloop._launch.build import Job
+from hookloop._launch.changes import maths_of
+from hookloop._launch.recipe import Recipe
+from hookloop._launch.shared_folder import SharedFolder
+from hookloop._loop.closure import Closure
+from hookloop._loop.length_check import LengthCheck
+from hookloop._loop.loop import Loop
+from hookloop._loop.owners import Owners
+from hookloop._loop.rescue import Rescue
+from hookloop._loop.row_writer import RowWriter
+from hookloop._loop.saver import Saver
+from hookloop._loop.step import Step
+from hookloop._loop.step_batches import StepBatches
+from hookloop._loop.train_step import TrainStep
+from hookloop._loop.transaction import Transaction
+from hookloop._optim.stepping import takes_closure
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Wiring:
+    """Owns the order in which the training loop's pieces are connected."""
+
+    _job: Job
+    _recipe: Recipe
+    _owners: Owners
+    _randomness: Randomness
+    _saves: bool
+    """Whether this launch will store checkpoints."""
+    _at_end: Callable[[Callable[[], object]], None]
+    """Takes a clean-up that must run when the launch ends."""
+
+    def state(self) -> RunState:
+        job, own, recipe = self._job, self._owners, self._recipe
+        feed = job.feeds["train"]
+        maths = maths_of(recipe, with_defaults=False) | feed.source.fixed_facts()
+        if feed.source.shards_itself:
+            maths["the ranks, over which the data shards itself"] = own.topology.data_size
+        outside, schedules = (
+            OutsideParameters(recipe.registry.instances),
+            job.updates.rates.schedules,
+        )
+        return RunState(
+            position=own.position,
+            requests=own.requests,
+            metrics=own.metrics,
+            rows=own.rows,
+            update=job.updates,
+            feed=feed,
+            data=feed.source.data,
+            plugins=PluginStates(recipe.registry, job.model),
+            attributes=job.attributes,
+            model=ModelState(job.model),
+            optimizers=[OptimizerState(job.model, schedule, outside) for schedule in schedules],
+            forms=FormTable(own.setup.device, speaks=own.topology.rank == 0),
+            config=recipe.config.to_dict(),
+            maths=maths,
+            world_size=own.topology.size,
+        )
+
+    def loop(self, state: RunState | None, folder: SharedFolder) -> tuple[Loop, Rescue]:
+        job, own, feed = self._job, self._owners, self._job.feeds["train"]
+        position, requests, activity = own.position, own.requests, own.activity
+        stored = state if self._saves else None
+        saver = Saver(
+            stored,
+            job.events.hooks,
+            position,
+            requests,
+            own.rows,
+            activity,
+            own.topology,
+            registry=self._recipe.registry,
+            prepare_folder=folder.prepare_for_save,
+        )
+        batches = self._step_batches()
+        transaction = Transaction(
+            position=position,
+            requests=requests,
+            metrics=own.metrics,
+            rows=own.rows,
+            feed=feed,
+            batches=batches,
+            updates=job.updates,
+            footprint=job.footprint,
+        )
+        row_writer = RowWriter(
+            append=folder.write_row,
+            metrics=own.metrics,
+            rows=own.rows,
+            rates=job.updates.rates,
+            mistakes=job.updates.mistakes,
+            events=job.events,
+            position=position,
+            activity=activity,
+        )
+        loop = Loop(
+            config=self._recipe.config,
+            position=position,
+            requests=requests,
+            feed=feed,
+            events=job.events,
+            transaction=transaction,
+            train_step=self._train_step(batches),
+            evaluator=job.evaluator,
+            row_writer=row_writer,
+            length_check=self._length_check(),
+            saver=saver,
+            attributes=job.attributes,
+        )
+        rescue = Rescue(
+            enabled=job.footprint.enabled,
+            model=job.model,
+            registry=self._recipe.registry,
+            position=position,
+            requests=requests,
+            activity=activity,
+            transaction=transaction,
+            footprint=job.footprint,
+            saver=saver,
+        )
+        return loop, rescue
+
+    def _step_batches(self) -> StepBatches:
+        job, own, registry = self._job, self._owners, self._recipe.registry
+        return StepBatches(
+            job.batches,
+            job.feeds["train"],
+            job.events,
+            own.activity,
+            own.metrics,
+            own.topology.data_rank,
+            several_updates=registry.may_steer("train_step"),
+            recomputes=registry.may_steer("optimizer_step")
+            or any(map(takes_closure, own.setup.optimizers)),
+        )
+
+    def _train_step(self, batches: StepBatches) -> TrainStep:
+        job, own, registry = self._job, self._owners, self._recipe.registry
+        step = Step(
+            batches=batches,
+            forward=job.forward,
+            updates=job.updates,
+            events=job.events,
+            requests=own.requests,
+            position=own.position,
+            activity=own.activity,
+            footprint=job.footprint,
+        )
+        closure = Closure(
+            batches=batches,
+            forward=job.forward,
+            updates=job.updates,
+            randomness=self._randomness,
+            metrics=own.metrics,
+            position=own.position,
+        )
+        own.setup.train_step = train_step = TrainStep(
+            is_implemented=bool(registry.implementers("train_step")),
+            step=step,
+            closure=closure,
+            events=job.events,
+            requests=own.requests,
+            activity=own.activity,
+            metrics=own.metrics,
+            guards=registry.guards,
+        )
+        self._at_end(own.setup.end_training)
+        return train_step
+
+    def _length_check(self) -> LengthCheck:
+        own, recipe = self._owners, self._recipe
+        plugin_schedules = recipe.registry.replaces("build_scheduler")
+        shapes = plugin_schedules or recipe.schedule.follows_total
+        return LengthCheck(own.position, shapes_schedule=shapes, speaks=own.topology.rank == 0)

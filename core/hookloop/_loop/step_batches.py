@@ -1,0 +1,114 @@
+"""The batches of a training step, for as many passes over them as the step makes."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from hookloop._data.feed import Feed
+from hookloop._data.randomness import derive_seed
+from hookloop._loop.activity import Activity
+from hookloop._loop.batches import Batch, Batches
+from hookloop._loop.events import Events
+from hookloop._metrics.metrics import Metrics
+from hookloop.kit import children, map_leaves
+
+
+class _Kept(NamedTuple):
+    """A batch, with the `run.batch_indices` that go with it."""
+
+    batch: Batch
+    indices: Any
+
+
+class StepBatches:
+    """Owns the step's batches, where a later update or `run.recompute` may want them again.
+
+    The step's first update fetches them one by one, as an ordinary step does. Each pass gets
+    containers of its own, so that code which pops a field does not take it from the next.
+    """
+
+    def __init__(
+        self,
+        batches: Batches,
+        feed: Feed,
+        events: Events,
+        activity: Activity,
+        metrics: Metrics,
+        rank: int,
+        *,
+        several_updates: bool,
+        recomputes: bool,
+    ) -> None:
+        self._batches = batches
+        self._feed = feed
+        self._events = events
+        self._activity = activity
+        self._metrics = metrics
+        self._rank = rank
+        self._several_updates = several_updates
+        self._recomputes = recomputes
+        self._fetched: list[_Kept] | None = None
+        """The step's batches as they came. It is None until they have been asked for."""
+        self._of_update: list[_Kept] = []
+        """The current update's batches, as `on_batch_start` left them."""
+
+    def of_update(self) -> Iterator[Batch]:
+        self._of_update = []
+        if self._fetched is not None:
+            return self._for_later_update(self._fetched)
+        self._fetched = []
+        fetching = self._batches.of_step(self._feed)
+        return self._keeping(fetching, self._fetched) if self._several_updates else fetching
+
+    def _keeping(self, batches: Iterator[Batch], kept: list[_Kept]) -> Iterator[Batch]:
+        for batch in batches:
+            kept.append(_Kept(_fresh(batch), self._activity.batch_indices))
+            yield batch
+
+    def _for_later_update(self, fetched: list[_Kept]) -> Iterator[Batch]:
+        activity = self._activity
+        for number, (batch, indices) in enumerate(fetched):
+            batch = _fresh(batch)._replace(seed=derive_seed(batch.seed, "update", activity.updates))
+            activity.turn_to_batch(number, batch.seed)
+            activity.note_indices(indices)
+            self._events.seed("fetch_batch", self._rank, number)
+            activity.enter("forward", batch.data)
+            yield batch
+
+    def keep_for_recompute(self, batch: Batch) -> None:
+        if self._recomputes:
+            self._of_update.append(_Kept(_fresh(batch), self._activity.batch_indices))
+
+    def again(self) -> Iterator[Batch]:
+        """The current update's batches once more, with the same seeds."""
+        for number, (batch, indices) in enumerate(self._of_update):
+            self._activity.turn_to_batch(number, batch.seed)
+            self._activity.note_indices(indices)
+            yield _fresh(batch)
+
+    def pass_over_if_unused(self) -> None:
+        """A step with no update still takes its batches, so that the data moves on."""
+        if self._fetched is None:
+            for batch in self._batches.of_step(self._feed):
+                self._metrics.add_batch({}, batch.samples)
+
+    def release(self) -> None:
+        self._fetched, self._of_update = None, []
+        self._activity.leave_batches()
+
+
+def _fresh(batch: Batch) -> Batch:
+    return batch._replace(data=map_leaves(_own_attributes, batch.data, split=_containers))
+
+
+def _containers(value: Any) -> dict[Any, Any] | None:
+    return None if isinstance(value, Tensor) else children(value)
+
+
+def _own_attributes(leaf: Any) -> Any:
+    """An object of the user's own class, such as a graph, is a container of its attributes."""
+    is_shared = isinstance(leaf, Tensor | np.ndarray | nn.Module | type) or callable(leaf)
+    return copy.copy(leaf) if hasattr(leaf, "__dict__") and not is_shared else leaf

@@ -1,0 +1,54 @@
+"""The `train_step` hook, and the two calls with which a plugin drives a step: `run.update` and
+`run.recompute`."""
+
+import attrs
+
+from hookloop._loop.activity import Activity
+from hookloop._loop.closure import Closure
+from hookloop._loop.events import Events
+from hookloop._loop.requests import Requests
+from hookloop._loop.step import Step
+from hookloop._metrics.metrics import Metrics
+from hookloop._plugins.guards import Guards
+from hookloop._plugins.registry import naming
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class TrainStep:
+    """Owns the rules for when a plugin may ask for an update or for a recomputation."""
+
+    _is_implemented: bool
+    """Whether a plugin replaces or wraps `train_step`. If none does, the hook is not fired."""
+    _step: Step
+    _closure: Closure
+    _events: Events
+    _requests: Requests
+    _activity: Activity
+    _metrics: Metrics
+    _guards: Guards
+
+    def __call__(self) -> None:
+        if self._is_implemented:
+            with self._activity.driving():
+                self._events.fire("train_step")
+        else:
+            self._step.update()
+        self._step.finish()
+
+    def update(self, name: str | None) -> float | None:
+        activity, hooks = self._activity, self._events.hooks
+        if not activity.may_update:
+            raise RuntimeError(
+                "run.update can be called only in train_step, and not from inside another update."
+            )
+        self._requests.allow_skip()
+        with activity.updating(name), self._metrics.updating(name), naming(hooks, name):
+            loss: float | None = self._guards.for_core(self._step.update, name)
+        self._events.seed("train_step")  # What the hook draws next is the same on all ranks.
+        return loss
+
+    def recompute(self) -> float:
+        if not self._closure.is_available():
+            raise RuntimeError("run.recompute can be called only inside optimizer_step.")
+        loss: float = self._guards.for_core(self._closure)
+        return loss
