@@ -194,11 +194,13 @@ def _installed() -> tuple[dict[str, Schema], list[str]]:
     """The options of each installed plugin, and the names of those that are tasks."""
     plugins: dict[str, Schema] = {}
     tasks = []
-    for name, entry in {entry.name: entry for entry in installed(PLUGIN_GROUP)}.items():
+    entries = installed(PLUGIN_GROUP)
+    for name, entry in {entry.name: entry for entry in entries}.items():
         summary = entry.dist.metadata["Summary"] if entry.dist else None
         plugins[name] = {"title": summary} if summary else {}
         try:
-            cls = locate(Node(Text(name, quoted=True), Place(f"'{name}'"))).target
+            use = Node(Text(name, quoted=True), Place(f"'{name}'"))
+            cls = locate(use, scan=lambda _: entries).target
             plugins[name] |= _options(cls, use={}, optional={})
         except Exception as error:  # one package's fault must not cost the others their schema
             reason = error if isinstance(error, ConfigError) else f"'{name}': {error!r}"

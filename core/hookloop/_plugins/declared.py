@@ -1,5 +1,6 @@
 """Makes the task and the plugins that a config declares, or that Python passes in."""
 
+import functools
 import logging
 import re
 from collections.abc import Iterable, Mapping
@@ -12,7 +13,7 @@ from hookloop._config import options
 from hookloop._config.problems import ConfigError, Problems
 from hookloop._config.tree import Node, Text
 from hookloop._config.writer import plain_options
-from hookloop._plugins.locate import Located, locate
+from hookloop._plugins.locate import Located, installed, locate
 from hookloop._plugins.plugin import Plugin
 
 logger = logging.getLogger("hookloop")
@@ -35,6 +36,8 @@ class Declarations:
         self.resolved_task: dict[str, Any] = {}
         self.resolved_plugins: dict[str, Any] = {}
         self._problems = problems
+        # The cache lasts for one config, so that a notebook sees a plugin that is installed later.
+        self._locate = functools.partial(locate, scan=functools.cache(installed))
         with problems.gather():
             if task is None:
                 self._declare_task(tree.child("task"))
@@ -59,7 +62,7 @@ class Declarations:
                 "no task is named. Add one, as in `task: {use: my_task.py:MyTask}`, or pass "
                 "`task=` to hookloop.train or hookloop.evaluate."
             )
-        found = locate(node.child("use"))
+        found = self._locate(node.child("use"))
         given = self._instantiate("task", found, node.without("use"), optional=False)
         self.resolved_task = {"task": {"use": found.use, **given}}
 
@@ -82,7 +85,7 @@ class Declarations:
                 optional = options.read(node.child("optional"), bool)
         use = node.child("use")
         try:
-            found = locate(node.holding(Text(name, quoted=True)) if use.is_null else use)
+            found = self._locate(node.holding(Text(name, quoted=True)) if use.is_null else use)
         except ConfigError as error:
             if not optional:
                 raise

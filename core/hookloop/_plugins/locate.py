@@ -7,7 +7,7 @@ import os
 import sys
 import traceback
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from importlib.metadata import EntryPoint, entry_points
@@ -42,8 +42,16 @@ def distribution_of(entry: EntryPoint) -> str:
     return f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value
 
 
-def locate(use: Node, built_in: Mapping[str, object] | None = None) -> Located:
-    """A bare name is looked up in `built_in` if that is given, else among the entry points."""
+def locate(
+    use: Node,
+    built_in: Mapping[str, object] | None = None,
+    *,
+    scan: Callable[[str], list[EntryPoint]] = installed,
+) -> Located:
+    """A bare name is looked up in `built_in` if that is given, else among the entry points.
+
+    Listing those reads every installed package, so a caller with many names passes a cached `scan`.
+    """
     if callable(use.value):
         named = use.value if hasattr(use.value, "__qualname__") else type(use.value)
         return Located(use.value, f"{named.__module__}:{named.__qualname__}")
@@ -54,15 +62,14 @@ def locate(use: Node, built_in: Mapping[str, object] | None = None) -> Located:
     if text.endswith(".py"):
         raise use.error(f"name the class too, as in {text}:MyClass.")
     if built_in is None:
-        return _load_installed(use, text)
+        return _load_installed(use, text, scan(PLUGIN_GROUP))
     name = text.lower().replace("-", "_")
     if name not in built_in:
         raise use.error(f"unknown name '{text}'. {suggest(text, built_in)}")
     return Located(built_in[name], name)
 
 
-def _load_installed(use: Node, name: str) -> Located:
-    available = installed(PLUGIN_GROUP)
+def _load_installed(use: Node, name: str, available: list[EntryPoint]) -> Located:
     found = [entry for entry in available if entry.name.lower() == name.lower()]
     if not found and "." in name.strip("."):
         raise use.error(f"put a colon before the class: {':'.join(name.rsplit('.', 1))}.")

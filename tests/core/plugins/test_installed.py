@@ -4,12 +4,14 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from jsonschema import Draft7Validator
 
 import support
 from hookloop._cli.main import main
+from hookloop._plugins import locate
 
 PROJECT = """
 [build-system]
@@ -90,6 +92,13 @@ def test_two_that_claim_one_name_are_both_named(capsys):
     message = capsys.readouterr().err
     assert all(words in message for words in ("brake 1.0", "rival 1.0", "both provide 'twin'"))
     assert main(["train", "c.yaml", "plugins.twin.use=rival:Stop"]) == 0
+
+
+def test_a_config_with_many_plugins_reads_the_entry_points_once():
+    unknown = [f"plugins.unknown{n}.optional=true" for n in range(5)]
+    with mock.patch.object(locate, "entry_points", wraps=locate.entry_points) as scan:
+        assert main(["check", "c.yaml", "plugins.stopper.at=3", *unknown]) == 0
+    assert scan.call_args_list.count(mock.call(group="hookloop")) == 1
 
 
 def test_plugins_lists_them_all(capsys):
