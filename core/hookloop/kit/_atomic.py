@@ -8,7 +8,9 @@ from pathlib import Path
 
 
 @contextmanager
-def atomic_replace(path: Path, *, fsync: bool = True, sole_writer: bool = False) -> Iterator[Path]:
+def atomic_replace(
+    path: str | os.PathLike[str], *, fsync: bool = True, sole_writer: bool = False
+) -> Iterator[Path]:
     """Yields a hidden path beside `path` to write to, which is renamed to `path` after the block.
 
     If the block raises, the draft is removed and `path` stays as it was. The draft may be a folder,
@@ -18,6 +20,7 @@ def atomic_replace(path: Path, *, fsync: bool = True, sole_writer: bool = False)
     Each call has a draft of its own, so several processes may write one path. If only one ever
     does, pass `sole_writer`: the draft is then `.NAME.new`, and one that a kill left is cleared.
     """
+    path = Path(path)
     unique = "" if sole_writer else f".{os.urandom(8).hex()}"
     draft = path.with_name(f".{path.name}{unique}.new")
     if sole_writer:

@@ -25,14 +25,14 @@ def _close_in_child() -> None:
 os.register_at_fork(after_in_child=_close_in_child)
 
 
-def lock_run_folder(run_dir: Path) -> IO[str]:
+def lock_run_folder(run_dir: str | os.PathLike[str]) -> IO[str]:
     """Takes the lock that a job holds on its run folder, as in `with lock_run_folder(path):`.
 
     The lock lasts until the returned file is closed or the process ends, and a forked child does
     not inherit it. A folder that is in use raises `ConfigError`, and one that is missing or
     read-only raises `OSError`. On a file system without locks, this warns and goes on.
     """
-    lock = (run_dir / LOCK_FILE).open("a")
+    lock = (Path(run_dir) / LOCK_FILE).open("a")
     _held.add(lock)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

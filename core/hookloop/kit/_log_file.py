@@ -28,13 +28,13 @@ class LogFile:
 
     def __init__(
         self,
-        path: Path,
+        path: str | os.PathLike[str],
         may_write: Callable[[], bool],
         *,
         lines: bool = True,
         on_failure: Callable[[OSError], object] | None = None,
     ) -> None:
-        self._path = path
+        self._path = Path(path)
         self._may_write = may_write
         self._lines = lines
         self._on_failure = on_failure

@@ -32,6 +32,15 @@ def test_a_file_changes_only_when_its_draft_is_whole_and_synced(tmp_path, monkey
     assert (os.listdir(tmp_path), path.read_text()) == (["file"], "new")
 
 
+def test_a_path_may_be_a_string(tmp_path):
+    with kit.lock_run_folder(str(tmp_path)), kit.atomic_replace(f"{tmp_path}/file") as draft:
+        draft.write_text("first\n")
+    log = kit.LogFile(f"{tmp_path}/file", lambda: True)
+    log.append(b"second\n")
+    log.close()
+    assert (tmp_path / "file").read_text() == "first\nsecond\n"
+
+
 def test_an_interrupted_write_leaves_the_old_file_and_no_draft(tmp_path):
     def write():
         with kit.atomic_replace(path) as draft:
