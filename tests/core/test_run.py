@@ -132,6 +132,8 @@ def test_add_to_loss_keeps_the_form_and_refuses_a_name_that_is_taken():
     assert add_to_loss({"loss": one, "other": 5}, two) == {"loss": 3, "other": 5}
     with pytest.raises(ValueError, match="'loss' already"):
         add_to_loss(one, two, "loss")
+    with pytest.raises(TypeError, match="compute_loss returned None"):
+        add_to_loss(None, two)
 
 
 def use_collectives():
@@ -152,6 +154,24 @@ def test_collectives_work_on_one_rank_and_on_several():
     assert use_collectives() == [1, [0, 10], [0, 10], [0, 10], 0, "1.0", [{0}], [0, 10]]
     for rank, found in enumerate(on_ranks(2, use_collectives)):
         assert found == [3, [1, 20], [rank, 10], [1, 10], -1, "nan", [{0}, {1}], [1, 10]]
+
+
+def reduce_nans_and_booleans():
+    found = []
+
+    def on_step_end(run):
+        mine = torch.full((3,), float(run.rank))
+        mine[run.rank] = torch.nan
+        found.extend(str(run.all_reduce(mine, op).tolist()) for op in ("min", "max"))
+        found.append(run.all_reduce(torch.tensor([True, run.rank == 0, False])).tolist())
+
+    support.train(None, plugin(on_step_end=on_step_end), steps=1)
+    return found
+
+
+def test_all_reduce_keeps_any_ranks_nan_and_counts_booleans():
+    expected = ["[nan, nan, 0.0]", "[nan, nan, 1.0]", [2, 1, 0]]
+    assert on_ranks(2, reduce_nans_and_booleans) == [expected, expected]
 
 
 @pytest.mark.parametrize("hook", ["on_batch_start", "on_eval_batch_end", "on_checkpoint_saved"])

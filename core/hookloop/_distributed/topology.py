@@ -60,11 +60,15 @@ class Topology:
         self.maximum([0])
 
     def all_reduce(self, tensor: Tensor, operation: Operation) -> Tensor:
-        """Returns a new tensor on the same device."""
-        result = tensor.detach().clone(memory_format=torch.contiguous_format)
+        """Returns a new tensor on the same device. As in torch, a sum of booleans counts them."""
+        dtype = torch.int64 if tensor.dtype == torch.bool and operation == "sum" else tensor.dtype
+        result = tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
         if self.size > 1:
             group = self._cpu_group() if result.is_cpu else None
             dist.all_reduce(result, getattr(dist.ReduceOp, operation.upper()), group)
+            if operation != "sum" and result.is_floating_point():
+                # The backend's min and max keep or drop a NaN depending on which rank has it.
+                result.masked_fill_(self.all_reduce(tensor.isnan(), "sum") > 0, torch.nan)
         return result
 
     def gather(self, value: T) -> list[T]:

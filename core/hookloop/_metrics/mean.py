@@ -31,10 +31,11 @@ def add_to_loss(result: LossResult, term: Tensor, name: str | None = None) -> Lo
     loss's weight, and with a `name` it is also logged on its own, as `train/NAME` and `val/NAME`.
     """
     check_scalar(name or "term", term)
+    read_result(result, 1)  # A task's wrong result gets the same error as it would without this.
     entries: dict[str, Any] = dict(result) if isinstance(result, Mapping) else {"loss": result}
     if name in entries:
         raise ValueError(f"compute_loss has returned '{name}' already. Use another name.")
-    loss = _with_loss(entries)["loss"]
+    loss = entries["loss"]
     if isinstance(loss, Mean):
         entries["loss"], entry = Mean(loss.value + term, loss.weight), Mean(term, loss.weight)
         entries |= {name: entry} if name else {}
