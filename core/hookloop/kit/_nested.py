@@ -12,7 +12,7 @@ Split = Callable[[Any], dict[Any, Any] | None]
 
 
 def children(value: Any) -> dict[Any, Any] | None:
-    """A container's items by key, index or field name, or None if `value` is no container.
+    """A container's items by key, index or field name, or None if `value` is not a container.
 
     The containers are mappings, lists, tuples, named tuples, dataclasses and attrs classes.
     """

@@ -45,10 +45,10 @@ def read_metrics(
 ) -> Iterator[dict[str, float]]:
     """Each line of metrics.jsonl, as its integer `"step"` and its metrics.
 
-    Every metric is a float, NaN and the infinities included, and an entry that is no number is left
-    out. A run that has logged nothing yields nothing. A line that cannot be read is skipped, and
-    `on_unreadable` is called with its number, counted from 1. The default is a warning, except for
-    an unfinished last line, which any running or killed job may have.
+    Every metric is a float, NaN and the infinities included, and an entry that is not a number is
+    left out. A run that has logged nothing yields nothing. A line that cannot be read is skipped,
+    and `on_unreadable` is called with its number, counted from 1. The default is a warning, except
+    for an unfinished last line, which any running or killed job may have.
     """
     path = Path(run_dir, "metrics.jsonl")
     if not path.exists():
