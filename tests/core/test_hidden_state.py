@@ -168,7 +168,7 @@ def test_what_epoch_events_set_on_the_model_the_task_and_the_data_resumes_exactl
 @pytest.mark.parametrize(("stop", "also_at_the_start"), [(7, False), (7, True), (5, False)])
 def test_what_a_checkpoint_cannot_hold_of_that_is_warned_of(stop, also_at_the_start, caplog):
     def set_mask(run):
-        run.model.mask = torch.ones(run.epoch)
+        run.model.mask = torch.ones(2000 + run.epoch)
 
     hooks = {"on_epoch_start": set_mask} | (
         {"on_train_start": set_mask} if also_at_the_start else {}

@@ -232,8 +232,11 @@ class Builder:
         registry = self._recipe.registry
         if not registry.may_steer("on_epoch_start", "on_epoch_end"):
             return EpochAttributes({}, watch=False)
-        steering = (plugin for plugin in registry.plugins if not plugin.observes)
-        stateless = {plugin.name: plugin.instance for plugin in steering if not plugin.has_state}
-        return EpochAttributes(
-            {**stateless, "model": model, "data": source.data}, watch=self._saves
-        )
+        roots = {**self._steering, "model": model, "data": source.data}
+        stateful = [plugin.name for plugin in registry.plugins if plugin.has_state]
+        return EpochAttributes(roots, stateful=stateful, watch=self._saves)
+
+    @property
+    def _steering(self) -> dict[str, object]:
+        plugins = self._recipe.registry.plugins
+        return {plugin.name: plugin.instance for plugin in plugins if not plugin.observes}
