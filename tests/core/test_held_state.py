@@ -6,6 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch import nn
+from torch.optim.lr_scheduler import StepLR
+from torch.optim.swa_utils import AveragedModel
 
 from hookloop import hookimpl
 from support import Regression, plugin, train, weights
@@ -111,3 +114,66 @@ def test_what_writers_and_loggers_do_in_an_epoch_event_is_no_state(caplog):
             self.writer.flush()
 
     assert_resumes_exactly(Chatty, caplog)
+
+
+def test_a_generator_of_the_task_or_of_a_module_carries_on(caplog):
+    class Noisy(Regression):
+        @hookimpl
+        def build_model(self):
+            model = super().build_model()
+            self.noise, model.noise = torch.Generator().manual_seed(0), np.random.default_rng(0)
+            return model
+
+        @hookimpl
+        def compute_loss(self, model, batch):
+            scale = torch.rand((), generator=self.noise) + model.noise.random()
+            return super().compute_loss(model, batch) * scale
+
+    assert_resumes_exactly(Noisy, caplog)
+
+
+class Busy(Regression):
+    """Updates three objects by itself, and holds a frozen teacher and the run's own scheduler."""
+
+    @hookimpl
+    def build_optimizer(self, model):
+        self.model, self.average, self.teacher = model, AveragedModel(model), nn.Linear(2, 2)
+        self.centre = nn.Parameter(torch.ones(()))
+        self.own = torch.optim.SGD([self.centre], lr=0.1, momentum=0.9)
+        self.decay = StepLR(self.own, 2)
+        self.main = torch.optim.SGD(model.parameters(), lr=0.05)
+        return self.main
+
+    @hookimpl
+    def build_scheduler(self, optimizer):
+        self.scheduler = StepLR(optimizer, 4)
+        return self.scheduler
+
+    @hookimpl
+    def on_step_end(self):
+        self.average.update_parameters(self.model)
+        self.centre.grad = torch.ones(())
+        self.own.step()
+        self.decay.step()
+
+
+def test_a_second_model_scheduler_or_optimizer_that_starts_afresh_is_named(caplog):
+    launch("run", Busy(), pause=3)
+    assert not warnings_in(caplog)
+    launch("run", Busy())
+    (warning,) = warnings_in(caplog)
+    assert warning.startswith("task.average, task.own, task.decay had changed")
+
+
+def test_they_are_not_named_once_the_task_saves_them(caplog):
+    class Saving(Busy):
+        def state_dict(self):
+            parts = {name: getattr(self, name).state_dict() for name in ("average", "own", "decay")}
+            return {**parts, "centre": self.centre.detach()}
+
+        def load_state_dict(self, state):
+            self.centre.data.copy_(state["centre"])
+            for name in ("average", "own", "decay"):
+                getattr(self, name).load_state_dict(state[name])
+
+    assert_resumes_exactly(Saving, caplog)

@@ -37,6 +37,7 @@ class RunState:
     """The user's training data, whose own state is part of the feed's."""
     plugins: Owner
     attributes: Owner
+    held: Owner
     model: ModelState
     optimizers: Sequence[OptimizerState]
     forms: FormTable
@@ -77,6 +78,8 @@ class RunState:
         }
         if attributes := self.attributes.state_dict():
             state["rank"]["attributes"] = attributes
+        if held := self.held.state_dict():
+            state["rank"]["held"] = held
         return self.forms.set_aside(state)
 
     def load_weights(self, saved: Mapping[str, Any]) -> None:
@@ -94,6 +97,7 @@ class RunState:
         self.metrics.load_state_dict(loop["recorder"])
         self.update.load_state_dict({**loop, **loop["updater"]})
         self.attributes.load_state_dict(saved["rank"].get("attributes", {}))
+        self.held.load_state_dict(saved["rank"].get("held", {}))
         self.feed.load_state_dict(decode(saved["rank"]["data"], owner=self.data))
         self.model.load_switches(loop["switches"])
 

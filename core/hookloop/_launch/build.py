@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hookloop._checkpoints.attributes import EpochAttributes
+from hookloop._checkpoints.held import HeldObjects
 from hookloop._data.feed import Feed
 from hookloop._data.randomness import Randomness
 from hookloop._data.source import Source
@@ -52,6 +53,7 @@ class Job:
     updates: Updates
     footprint: Footprint
     attributes: EpochAttributes
+    held: HeldObjects
     evaluator: Evaluator
 
 
@@ -144,6 +146,7 @@ class Builder:
             updates=updates,
             footprint=footprint,
             attributes=self._attributes(model, sources["train"]),
+            held=self._held(model, sources, updates.rates),
             evaluator=evaluator,
         )
 
@@ -235,6 +238,18 @@ class Builder:
         roots = {**self._steering, "model": model, "data": source.data}
         stateful = [plugin.name for plugin in registry.plugins if plugin.has_state]
         return EpochAttributes(roots, stateful=stateful, watch=self._saves)
+
+    def _held(self, model: nn.Module, sources: Mapping[str, Source], rates: Rates) -> HeldObjects:
+        own = self._owners
+        return HeldObjects(
+            self._steering if self._saves else {},
+            stateful=[plugin.name for plugin in self._recipe.registry.plugins if plugin.has_state],
+            model=model,
+            optimizers=own.setup.optimizers,
+            schedulers=[schedule.scheduler for schedule in rates.schedules],
+            data=[source.contents for source in sources.values()],
+            ranks=(own.topology.rank, own.topology.size),
+        )
 
     @property
     def _steering(self) -> dict[str, object]:

@@ -65,6 +65,7 @@ class Wiring:
             data=feed.source.data,
             plugins=PluginStates(recipe.registry, job.model),
             attributes=job.attributes,
+            held=job.held,
             model=ModelState(job.model),
             optimizers=[OptimizerState(job.model, schedule, outside) for schedule in schedules],
             forms=FormTable(own.setup.device, speaks=own.topology.rank == 0),
@@ -122,6 +123,7 @@ class Wiring:
             length_check=self._length_check(),
             saver=saver,
             attributes=job.attributes,
+            held=job.held,
         )
         rescue = Rescue(
             enabled=job.footprint.enabled,

@@ -3,6 +3,7 @@
 import attrs
 
 from hookloop._checkpoints.attributes import EpochAttributes
+from hookloop._checkpoints.held import HeldObjects
 from hookloop._config.schema import Config
 from hookloop._data.feed import Feed
 from hookloop._loop.evaluation import Evaluator
@@ -32,12 +33,14 @@ class Loop:
     _length_check: LengthCheck
     _saver: Saver
     _attributes: EpochAttributes
+    _held: HeldObjects
 
     def train(self) -> bool:
         """Runs to the end and returns True, or to a pause and returns False."""
         events, position, requests = self._events, self._position, self._requests
         events.fire("on_train_start")
         self._attributes.finish_resuming(epoch_started=position.epoch_started)
+        self._held.finish_resuming()
         self._saver.start()
         self._agree()
         if not position.step_finished:  # The last launch paused in a validation.
