@@ -19,6 +19,7 @@ on_run_start
   on_train_start
     on_epoch_start
       on_step_start
+        (build_rollout)                             if the model makes the data
         (train_step)                                each of whose updates has:
           (fetch_batch) on_batch_start (compute_loss, backward) on_batch_end    once a batch
           on_gradients (optimizer_step)
@@ -116,6 +117,18 @@ def build_loader(run: Run, split: str, dataset: Any) -> Iterable[Any] | None:
 
     Use it for length buckets and token budgets. The loader is iterated once an epoch, one batch
     ahead of the loop, and `train.accumulate` of its batches make a step.
+    """
+
+
+@hookspec(firstresult=True)
+def build_rollout(run: Run, model: nn.Module, size: int) -> Any:
+    """Returns this rank's samples for one step, for a task whose model makes its training data.
+
+    It takes the place of the "train" dataset, and fires once a step, after `on_step_start`, for
+    all of the step's updates. `size` is this rank's share of `train.batch_size`, but any number of
+    samples will do. Return a list of samples, or a dict or tuple of tensors with a row for each.
+    `model` is the user's module, whole even under FSDP, in eval mode, under autocast and with no
+    grad. The global generators are seeded by the step and the rank.
     """
 
 

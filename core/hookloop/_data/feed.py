@@ -11,6 +11,7 @@ from hookloop._data.counting import Before, Count
 from hookloop._data.hidden_state import HiddenState
 from hookloop._data.nested import fingerprint, to_device
 from hookloop._data.source import Cursor, LoadedBatch, Source
+from hookloop._data.staleness import StalenessCheck
 from hookloop._distributed.topology import Topology
 
 
@@ -31,6 +32,7 @@ class Feed:
         *,
         lock_step: bool,
         is_wrapped: bool,
+        staleness: StalenessCheck | None = None,
     ) -> None:
         """`is_wrapped` says that a plugin may change a batch on its way from `fetch`."""
         self.split = split
@@ -45,6 +47,7 @@ class Feed:
         self._topology = topology
         self._lock_step = lock_step
         self._is_wrapped = is_wrapped
+        self._staleness = staleness
         self._before_wrappers: Before | None = None
         self._checks = DataChecks(split, source, topology)
         self._hidden = HiddenState(source.contents)
@@ -88,6 +91,8 @@ class Feed:
         if self._batches is None:
             self._note_hidden_state()
             self._batches = self.source.batches(epoch, self.cursor)
+            if self._staleness is not None and self._staleness.pending:
+                self._batches = self._staleness.watch(self._batches)
         if self._topology.size == 1:
             self.has_own_batch = True
             return

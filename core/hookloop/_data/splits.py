@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection, Iterable, Mapping, Sized
+from collections.abc import Callable, Collection, Iterable, Mapping, Sized
 from typing import Any
 
 import attrs
@@ -20,6 +20,7 @@ from hookloop._data import nested
 from hookloop._data.contents import Contents
 from hookloop._data.indexed import Indexed
 from hookloop._data.loader import Loader
+from hookloop._data.rollouts import Rollouts
 from hookloop._data.source import Batching, Source
 from hookloop._data.stream import Stream
 from hookloop._distributed.topology import Topology
@@ -36,8 +37,12 @@ def build_sources(
     pin_memory: bool,
     resumable: bool,
     stateful: Collection[object],
+    roll_out: Callable[[int], Any] | None,
 ) -> dict[str, Source]:
-    """`stateful` are the plugins that save their own state, generators included."""
+    """`stateful` are the plugins that save their own state, generators included.
+
+    `roll_out` makes the training data, if the task has `build_rollout`.
+    """
     train = config.train
     share = math.ceil(train.batch_size / topology.data_size)
     batch_size = min(train.micro_batch_size or share, share)
@@ -61,8 +66,15 @@ def build_sources(
         drop_last=train.drop_last,
         resumable=resumable,
     )
-    sources = {}
-    datasets = _datasets(hooks)
+    sources: dict[str, Source] = {}
+    datasets = _datasets(hooks, needs_train=roll_out is None)
+    if roll_out is not None:
+        _check_rollouts(config, has_dataset="train" in datasets)
+        collate = hooks.build_collate(split="train") or nested.collate
+        contents, size = Contents({"collate": collate}, stateful), train.micro_batch_size
+        sources["train"] = Rollouts(
+            roll_out, collate, training, contents, topology, micro_batch_size=size
+        )
     _require_same("splits", list(datasets), topology)
     validates = any(split.partition("/")[0] == "val" for split in datasets)
     if config.eval.every is not None and not validates and topology.rank == 0:
@@ -79,6 +91,20 @@ def build_sources(
     return sources
 
 
+def _check_rollouts(config: Config, *, has_dataset: bool) -> None:
+    if has_dataset:
+        raise ConfigError(
+            "the task has both build_rollout and 'train' data. Return None for that split. Or, to "
+            "have the model complete a dataset's samples, wrap fetch_batch instead."
+        )
+    if config.train.epochs is not None and config.train.steps is None:
+        raise ConfigError("rollouts have no epochs. Set train.steps instead of train.epochs.")
+    if config.train.accumulate > 1:
+        raise ConfigError("train.accumulate is for a loader. For rollouts, set micro_batch_size.")
+    if config.eval.every == "epoch":
+        logger.warning("rollouts have no epochs. Set eval.every to a number of steps.")
+
+
 def _require_same(what: str, facts: object, topology: Topology) -> None:
     found = topology.gather(facts)
     for rank, other in enumerate(found):
@@ -89,11 +115,11 @@ def _require_same(what: str, facts: object, topology: Topology) -> None:
             )
 
 
-def _datasets(hooks: Hooks) -> dict[str, Any]:
+def _datasets(hooks: Hooks, *, needs_train: bool) -> dict[str, Any]:
     datasets: dict[str, Any] = {}
     for split in ("train", "val", "test"):
         found = hooks.build_dataset(split=split)
-        if split == "train" and (found is None or isinstance(found, Mapping)):
+        if split == "train" and ((found is None and needs_train) or isinstance(found, Mapping)):
             kind = "None" if found is None else "a mapping"
             raise ConfigError(f"build_dataset returned {kind} for 'train'. Return one dataset.")
         if isinstance(found, Mapping):

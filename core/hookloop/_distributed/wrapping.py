@@ -1,5 +1,7 @@
 """Spreads a model over the ranks, with DDP or FSDP."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -88,3 +90,23 @@ def _callable_parts(module: nn.Module) -> list[nn.Module]:
         return [module]
     parts = (part for child in module.children() for part in _callable_parts(child))
     return [part for part in dict.fromkeys(parts) if next(part.parameters(), None) is not None]
+
+
+@contextmanager
+def gathered(model: nn.Module) -> Iterator[None]:
+    """Makes a model that core has sharded whole, so that each rank can call it as it likes."""
+    modules: list[Any] = [module for module in model.modules() if hasattr(module, "unshard")]
+    roots = [part for part in _callable_parts(model) if part in modules] if modules else []
+    for root in roots:  # Otherwise FSDP takes the first module that is called for the root.
+        root._get_fsdp_state()._lazy_init()  # type: ignore[operator]
+    for module in modules:
+        module.set_reshard_after_forward(False, recurse=False)
+        module.unshard()
+    try:
+        yield
+    finally:
+        for module in modules:
+            module.set_reshard_after_forward(True, recurse=False)
+            module.reshard()
+    for root in roots:  # A backward pass prefetches by the calls before it, which now differ.
+        root.reset_iter_state()  # type: ignore[operator]

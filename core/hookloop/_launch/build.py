@@ -14,6 +14,7 @@ from hookloop._data.feed import Feed
 from hookloop._data.randomness import Randomness
 from hookloop._data.source import Source
 from hookloop._data.splits import build_sources
+from hookloop._data.staleness import StalenessCheck
 from hookloop._distributed.reduction import Reduction, reduction_for
 from hookloop._distributed.wrapping import shards_model
 from hookloop._launch.defaults import LoopDefaults
@@ -25,6 +26,7 @@ from hookloop._loop.events import Events, places_to_seed
 from hookloop._loop.footprint import Footprint
 from hookloop._loop.forward import Forward
 from hookloop._loop.owners import Owners
+from hookloop._loop.rollout import Rollout
 from hookloop._loop.run import Run
 from hookloop._loop.sharded_calls import ShardedCalls, collective_modules
 from hookloop._model.buffers import Buffers
@@ -96,7 +98,15 @@ class Builder:
         is_wrapped = self._recipe.registry.may_steer("fetch_batch")
         feeds = {
             split: Feed(
-                split, source, device, own.topology, lock_step=lock_step, is_wrapped=is_wrapped
+                split,
+                source,
+                device,
+                own.topology,
+                lock_step=lock_step,
+                is_wrapped=is_wrapped,
+                staleness=StalenessCheck(model)
+                if split == "train" and source.shards_itself
+                else None,
             )
             for split, source in sources.items()
         }
@@ -162,11 +172,24 @@ class Builder:
             pin_memory=pin,
             resumable=self._saves,
             stateful=stateful,
+            roll_out=self._rollout(),
         )
         own.position.count_steps(own.topology.gather(sources["train"].steps_left({})))
         if not recipe.registry.replaces("build_scheduler"):
             recipe.schedule.check_total(own.position.total_steps)
         return sources
+
+    def _rollout(self) -> Rollout | None:
+        own, registry, options = self._owners, self._recipe.registry, self._recipe.config.train
+        if not registry.replaces("build_rollout"):
+            return None
+        return Rollout(
+            hooks=self._hooks,
+            owners=own,
+            options=options,
+            randomness=self._randomness,
+            gathers=shards_model(options, own.topology) and not registry.replaces("parallelize"),
+        )
 
     def _model(self) -> nn.Module:
         own, options = self._owners, self._recipe.config.train

@@ -14,6 +14,7 @@ from hookloop._checkpoints.outside import OutsideParameters
 from hookloop._checkpoints.plugins import PluginStates
 from hookloop._checkpoints.state import RunState
 from hookloop._data.randomness import Randomness
+from hookloop._data.rollouts import Rollouts
 from hookloop._launch.build import Job
 from hookloop._launch.changes import maths_of
 from hookloop._launch.recipe import Recipe
@@ -172,8 +173,10 @@ class Wiring:
             metrics=own.metrics,
             position=own.position,
         )
+        source = job.feeds["train"].source
         own.setup.train_step = train_step = TrainStep(
             is_implemented=bool(registry.implementers("train_step")),
+            rollouts=source if isinstance(source, Rollouts) else None,
             step=step,
             closure=closure,
             events=job.events,

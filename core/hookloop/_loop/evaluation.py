@@ -1,8 +1,7 @@
 """Validation and test. They leave no trace on the training."""
 
 import itertools
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from types import MappingProxyType
 
 import attrs
@@ -21,6 +20,7 @@ from hookloop._loop.requests import Requests
 from hookloop._metrics.metrics import Metrics
 from hookloop._metrics.rows import Rows
 from hookloop._metrics.sums import means
+from hookloop._model.modules import eval_mode
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -58,7 +58,7 @@ class Evaluator:
     def evaluate(self, split: str) -> None:
         """The work of the `evaluate` hook."""
         hooks, metrics = self._events.hooks, self._metrics
-        with _eval_mode(self._forward.model, self._model), torch.no_grad():
+        with eval_mode(self._forward.model, self._model), torch.no_grad():
             with metrics.evaluating(split):
                 hooks.on_eval_start(split=split)
                 if not self._score(self._feeds[split]):
@@ -92,17 +92,3 @@ class Evaluator:
                 break
         feed.rewind()
         return not any_left
-
-
-@contextmanager
-def _eval_mode(*models: nn.Module) -> Iterator[None]:
-    """Afterwards each module has its own mode back: a frozen BatchNorm stays frozen."""
-    modes = {module: module.training for model in models for module in model.modules()}
-    for model in models:
-        model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():  # Parents come first, and train() is recursive.
-            if module.training != training:
-                module.train(training)

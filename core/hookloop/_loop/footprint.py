@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from hookloop._model.modules import tensors_of
 from hookloop._plugins.registry import Registry
 
-BEFORE_FORWARD = ("on_step_start", "train_step", "fetch_batch")
+BEFORE_FORWARD = ("on_step_start", "build_rollout", "train_step", "fetch_batch")
 BEFORE_UPDATE = ("on_batch_start", "compute_loss", "backward", "on_batch_end", "on_gradients")
 
 _TRIAL_STEPS = 2

@@ -1,6 +1,8 @@
 """One forward pass: `compute_loss` under its seed and autocast."""
 
 import logging
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,6 +17,11 @@ from hookloop._plugins.registry import Hooks
 logger = logging.getLogger("hookloop")
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    dtype = _AUTOCAST.get(precision)
+    return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
 
 
 class Forward:

@@ -3,6 +3,7 @@
 
 import attrs
 
+from hookloop._data.rollouts import Rollouts
 from hookloop._loop.activity import Activity
 from hookloop._loop.closure import Closure
 from hookloop._loop.events import Events
@@ -19,6 +20,7 @@ class TrainStep:
 
     _is_implemented: bool
     """Whether a plugin replaces or wraps `train_step`. If none does, the hook is not fired."""
+    _rollouts: Rollouts | None
     _step: Step
     _closure: Closure
     _events: Events
@@ -28,6 +30,8 @@ class TrainStep:
     _guards: Guards
 
     def __call__(self) -> None:
+        if self._rollouts is not None:
+            self._rollouts.make_step()
         if self._is_implemented:
             with self._activity.driving():
                 self._events.fire("train_step")

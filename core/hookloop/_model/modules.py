@@ -1,7 +1,8 @@
-"""Questions about a model's modules."""
+"""Questions about a model's modules, and their modes."""
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from torch import Tensor, nn
 
@@ -34,3 +35,17 @@ def children_first(model: nn.Module) -> list[nn.Module]:
     """The order in which the modules' constructors finished, and so drew their weights."""
     below = (module for child in model.children() for module in children_first(child))
     return [*dict.fromkeys(below), model]
+
+
+@contextmanager
+def eval_mode(*models: nn.Module) -> Iterator[None]:
+    """Afterwards each module has its own mode back: a frozen BatchNorm stays frozen."""
+    modes = {module: module.training for model in models for module in model.modules()}
+    for model in models:
+        model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():  # Parents come first, and train() is recursive.
+            if module.training != training:
+                module.train(training)

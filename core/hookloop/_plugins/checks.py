@@ -76,7 +76,9 @@ def check_replacements(
                 owners[spec.name] = plugin
     if plugins and (task := plugins[0]).name == "task":  # else it was not found, which is reported
         unmarked = [method.name for method in task.methods if method.options is None]
-        if missing := ", ".join(name for name in TASK_HOOKS if name not in [*owners, *unmarked]):
+        spared = ["build_dataset"] if "build_rollout" in owners else []
+        present = [*owners, *unmarked, *spared]
+        if missing := ", ".join(name for name in TASK_HOOKS if name not in present):
             message = f"a task must implement {missing}. Add that, marked with @hookimpl."
             problems.add(task.error(message))
 

@@ -28,7 +28,7 @@ CORE = "core"
 # Plugins fire the others, and pluggy should check those calls even where nobody listens.
 _LOOP_EVENTS = {name for name in vars(hookspecs) if name.startswith("on_")} - {"on_media"}
 
-_LATE_HOOKS = ("train_step",)
+_LATE_HOOKS = ("train_step", "build_rollout")
 """Hooks that came after 0.1.0. A plugin that uses such a name in its own way goes on working."""
 _OFFER_UPDATE = [
     name

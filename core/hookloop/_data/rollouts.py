@@ -1,0 +1,122 @@
+"""Batches from samples that the task makes anew for each step, with the model as it then is."""
+
+import math
+from collections.abc import Callable, Generator, Mapping, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hookloop._data.contents import Contents
+from hookloop._data.counting import Counted, collate_and_count, count_collated, is_default
+from hookloop._data.source import Batching, Cursor, LoadedBatch
+from hookloop._distributed.topology import Topology
+from hookloop.kit import children, with_children
+
+_FORMS = "Return a list of samples, or a dict or tuple of tensors with one row for each sample."
+
+
+class Rollouts:
+    """Owns this rank's batches of the step under way. Its one epoch never ends.
+
+    Nothing is made ahead of its step, so there is no place in the data to save.
+    """
+
+    shards_itself = False
+    readers = 0
+    data = None
+
+    def __init__(
+        self,
+        roll_out: Callable[[int], Any],
+        collate: Callable[[list[Any]], Any],
+        batching: Batching,
+        contents: Contents,
+        topology: Topology,
+        *,
+        micro_batch_size: int | None,
+    ) -> None:
+        """`roll_out` takes the number of samples that are asked of this rank."""
+        self.contents = contents
+        self._roll_out = roll_out
+        self._collate = collate
+        self._batching = batching
+        self._topology = topology
+        self._micro_batch_size = micro_batch_size
+        self._waiting: list[LoadedBatch] = []
+        self._passes = 0, 0
+
+    def make_step(self) -> None:
+        """Makes the step's batches. The ranks may get different numbers of samples."""
+        batching = self._batching
+        rollout = self._roll_out(len(batching.share(batching.step_size)))
+        fields = _fields_of(rollout)
+        samples = len(rollout) if fields is None else len(next(iter(fields.values()), ()))
+        size = self._micro_batch_size or max(samples, 1)
+        mine = math.ceil(samples / size)
+        self._passes = mine, self._topology.maximum([mine])[0]
+        if self._passes[1] == 0:
+            raise RuntimeError(
+                "build_rollout returned no sample on any rank. A step needs at least one, to "
+                "which compute_loss can give no weight by returning Mean(0.0, 0)."
+            )
+        self._waiting = [
+            self._batch(rollout, fields, start, min(start + size, samples), samples)
+            for start in range(0, samples, size)
+        ] or [LoadedBatch(None, 0, True, False, {})]
+
+    def _batch(
+        self, rollout: Any, fields: Mapping[Any, Any] | None, start: int, stop: int, samples: int
+    ) -> LoadedBatch:
+        if fields is not None:
+            data = with_children(rollout, {key: rows[start:stop] for key, rows in fields.items()})
+        elif is_default(self._collate):
+            data = self._collate([rollout[index] for index in range(start, stop)])
+        else:
+            taken = [rollout[index] for index in range(start, stop)]
+            data = collate_and_count(self._collate, count_collated, taken)
+        data, size = data if type(data) is Counted else (data, None)
+        return LoadedBatch(data, stop - start, stop == samples, False, {}, size=size)
+
+    def batches(self, epoch: int, cursor: Cursor) -> Generator[LoadedBatch, None, None]:
+        if not self._waiting:  # The pass that shapes lazy modules comes before any step.
+            self.make_step()
+        while self._waiting:
+            yield self._waiting.pop(0)
+
+    def passes(self, cursor: Cursor) -> tuple[int, int]:
+        return self._passes
+
+    def steps_left(self, cursor: Cursor) -> None:
+        return None
+
+    def fixed_facts(self) -> dict[str, Any]:
+        return {}
+
+    def carry_over(self, state: Any) -> None:
+        pass
+
+    def set_epoch(self, epoch: int) -> None:
+        pass
+
+
+def _fields_of(rollout: Any) -> dict[Any, Any] | None:
+    """The fields of a rollout that is stacked already. None for a sequence of samples."""
+    fields = None if isinstance(rollout, list | Tensor) else children(rollout)
+    if fields is None:
+        if not (isinstance(rollout, Sized) and hasattr(rollout, "__getitem__")):
+            raise TypeError(f"build_rollout returned a {type(rollout).__name__}. {_FORMS}")
+        return None
+    for key, rows in fields.items():
+        if not (isinstance(rows, list) or (isinstance(rows, Tensor | np.ndarray) and rows.ndim)):
+            raise TypeError(f"build_rollout returned a field {key!r} that has no rows. {_FORMS}")
+    if len({len(rows) for rows in fields.values()}) > 1:
+        lengths = ", ".join(f"{key!r} has {len(rows)}" for key, rows in fields.items())
+        raise ValueError(f"build_rollout returned fields of unequal length: {lengths}. {_FORMS}")
+    return {k: torch.as_tensor(v) if _holds_numbers(v) else v for k, v in fields.items()}
+
+
+def _holds_numbers(rows: Any) -> bool:
+    """Such an array becomes a tensor, as it does when samples are collated."""
+    return isinstance(rows, np.ndarray) and rows.dtype.kind in "biufc"
