@@ -94,6 +94,14 @@ class EvalOptions:
         default=None, validator=optional(ge(1)), metadata=_NO_MATHS
     )
     """Samples in one forward pass. Default: as in training."""
+    max_samples: int | None = attrs.field(
+        default=None, validator=optional(ge(1)), metadata=_NO_MATHS
+    )
+    """Score only the first so many samples of each validation set. A loader ends its last batch."""
+    max_test_samples: int | None = attrs.field(
+        default=None, validator=optional(ge(1)), metadata=_NO_MATHS
+    )
+    """The same for each test set."""
 
 
 SECTION_OF = {

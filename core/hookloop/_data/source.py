@@ -43,6 +43,7 @@ class Batching:
     accumulate: int = 1
     shuffle: bool = False
     drop_last: bool = False
+    max_samples: int | None = None
     workers: int = 0
     pin_memory: bool = False
     resumable: bool = False

@@ -17,6 +17,7 @@ from torch.utils.data import (
 from hookloop._config.problems import ConfigError
 from hookloop._config.schema import Config
 from hookloop._data import nested
+from hookloop._data.capped import CappedLoader, capped
 from hookloop._data.contents import Contents
 from hookloop._data.indexed import Indexed
 from hookloop._data.loader import Loader
@@ -66,6 +67,7 @@ def build_sources(
         drop_last=train.drop_last,
         resumable=resumable,
     )
+    caps = {"val": config.eval.max_samples, "test": config.eval.max_test_samples}
     sources: dict[str, Source] = {}
     datasets = _datasets(hooks, needs_train=roll_out is None)
     if roll_out is not None:
@@ -80,7 +82,8 @@ def build_sources(
     if config.eval.every is not None and not validates and topology.rank == 0:
         logger.warning("eval.every is set, but build_dataset returned nothing for 'val'")
     for split, dataset in datasets.items():
-        batching = attrs.evolve(training if split == "train" else evaluation, split=split)
+        batching = training if split == "train" else evaluation
+        batching = attrs.evolve(batching, split=split, max_samples=caps.get(split.split("/")[0]))
         source = _source(hooks, dataset, batching, stateful)
         _require_same(f"'{split}' data", source.shards_itself or source.fixed_facts(), topology)
         if set(topology.gather(source.steps_left({}))) == {0}:
@@ -142,6 +145,7 @@ def _source(hooks: Hooks, dataset: Any, batching: Batching, stateful: Collection
             )
         collate = hooks.build_collate(split=split) or nested.collate
         contents = Contents({"dataset": dataset, "collate": collate}, stateful)
+        dataset = capped(dataset, batching)
         if not is_stream:
             return Indexed(dataset, collate, batching, contents)
         if batching.step_size < (ranks := batching.world_size):
@@ -165,7 +169,8 @@ def _source(hooks: Hooks, dataset: Any, batching: Batching, stateful: Collection
         _say_limits(f"a loader, so it batches, shuffles and shards itself ({sizes})", loader)
     if batching.world_size > 1 and batching.rank == 0:
         _warn_of_sampler(split, loader, batching.world_size)
-    return Loader(loader, batching, Contents({"loader": loader}, stateful))
+    kind = Loader if batching.max_samples is None else CappedLoader
+    return kind(loader, batching, Contents({"loader": loader}, stateful))
 
 
 def _warn_of_sampler(split: str, loader: Any, ranks: int) -> None:
