@@ -55,7 +55,14 @@ def schema(argv: list[str]) -> None:
 
 def config_schema() -> Schema:
     plugins, tasks = _installed()
-    groups = {"plugin": plugins, "optimizer": _optimizers(), "schedule": _schedules()}
+    trained = _optimizer_groups()
+    optimizers = {name: _optimizer(name, group) for name, group in trained.items()}
+    groups = {
+        "plugin": plugins,
+        "optimizer": optimizers,
+        "group": trained,
+        "schedule": _schedules(),
+    }
     task = _section("plugin", plugins, offered=tasks)
     task["properties"]["optional"] = False
     run = type_schema(RunOptions)
@@ -85,6 +92,7 @@ def config_schema() -> Schema:
         "else": {"properties": _hints(groups)},
         "definitions": {
             "declaration": _declaration(plugins, others),
+            "own_optimizer": _section("group", trained, offered=trained),
             **{f"{group}.{n}": body for group in groups for n, body in groups[group].items()},
         },
     }
@@ -217,17 +225,18 @@ def _schedules() -> dict[str, Schema]:
     return {name: _options(cls, use={}) for name, cls in BUILT_IN.items()}
 
 
-def _optimizers() -> dict[str, Schema]:
+def _optimizer_groups() -> dict[str, Schema]:
+    """For each of torch's optimizers, the options of a group that it trains."""
     from torch import optim
 
     return {
-        name.lower(): _optimizer(cls)
+        name.lower(): _optimizer_group(cls)
         for name, cls in vars(optim).items()
         if isinstance(cls, type) and issubclass(cls, optim.Optimizer) and cls is not optim.Optimizer
     }
 
 
-def _optimizer(cls: type) -> Schema:
+def _optimizer_group(cls: type) -> Schema:
     fields = {
         each.name: attrs.field(default=each.default, type=each.annotation)
         for each in list(inspect.signature(cls).parameters.values())[1:]
@@ -239,10 +248,21 @@ def _optimizer(cls: type) -> Schema:
         if name in own:
             own[name] = described(own[name], text)
     match = described(type_schema(list[str]), "Shell-style patterns on the parameters' names.")
+    ndim = described(type_schema(int | None), "Only the parameters with this many dimensions.")
+    use = described({}, "An optimizer of the group's own, which inherits no option.")
+    return group | {"properties": own | {"match": match, "ndim": ndim, "use": use}}
+
+
+def _optimizer(name: str, group: Schema) -> Schema:
+    own = {k: body for k, body in group["properties"].items() if k not in ("match", "ndim")}
     groups = {
         "description": "Options for some of the parameters, under names of your choice.",
         "type": ["object", "null"],
-        "additionalProperties": group | {"properties": own | {"match": match}},
+        "additionalProperties": {
+            "if": _HAS_USE | {"type": "object"},
+            "then": _ref("own_optimizer"),
+            "else": _ref("group", name),
+        },
     }
     decay = described(type_schema(bool | None), "If false, biases and norms get no weight decay.")
     ours = {"use": {}, "groups": groups, "decay_biases_and_norms": decay}

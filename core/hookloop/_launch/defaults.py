@@ -47,7 +47,7 @@ class SetupDefaults:
         return parallelize(model, run.config.train, self._topology, run.device)
 
     @hookimpl
-    def build_optimizer(self, model: nn.Module) -> Optimizer:
+    def build_optimizer(self, model: nn.Module) -> Optimizer | list[Optimizer]:
         return self._optimizer.build(model)
 
     @hookimpl
