@@ -31,14 +31,15 @@ def test_on_one_rank_it_matches_a_plain_loop(algorithm, size, caplog):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "tasks"),
+    ("strategy", "units", "tasks"),
     [
-        ("ddp", [algorithm() for algorithm in ALGORITHMS]),
-        ("fsdp", [Gan(), SamByClosure(), SamByHook(), TwoPasses()]),
+        ("ddp", [], [algorithm() for algorithm in ALGORITHMS]),
+        ("fsdp", ["Linear"], [Gan(), SamByClosure(), SamByHook(), TwoPasses()]),
+        ("fsdp", [], [Gan()]),
     ],
 )
-def test_on_two_ranks_too(strategy, tasks):
-    options = {"micro_batch_size": 2, "strategy": strategy, "shard": ["Linear"]}
+def test_on_two_ranks_too(strategy, units, tasks):
+    options = {"micro_batch_size": 2, "strategy": strategy, "shard": units}
     first, second = on_ranks(2, lambda: [whole_weights(train(task, **options)) for task in tasks])
     for task, one, other in zip(tasks, first, second, strict=True):
         assert torch.equal(one, other)
@@ -53,10 +54,28 @@ def test_half_precision_stays_near(algorithm, precision):
     assert_plain(weights(train(algorithm(), precision="bf16")), algorithm(), tolerance=0.05)
 
 
-def test_compiled(monkeypatch):
+class Pair(nn.ModuleDict):
+    def forward(self, batch, update):
+        return Gan(penalty=0).compute_loss(self, batch, update)
+
+
+class GanWithForward(Gan):
+    @hookimpl
+    def build_model(self):
+        return Pair(super().build_model())
+
+    @hookimpl
+    def compute_loss(self, model, batch, update):
+        return model(batch, update)
+
+
+def test_compiled(monkeypatch, caplog):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
-    for task in (Gan(), SamByHook(), TwoPasses()):
-        assert_plain(weights(train(task, compile=True, micro_batch_size=4)), task)
+    for task in (GanWithForward(penalty=0), SamByHook(), TwoPasses()):
+        assert_plain(weights(train(task, compile=True, micro_batch_size=5)), task)
+    assert "WARNING" not in caplog.text
+    train(Gan(), compile=True, steps=1)
+    assert "train.compile has no effect" in caplog.text
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

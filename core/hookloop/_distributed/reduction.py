@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from hookloop._distributed.second_order import allowing_second_order
 from hookloop._distributed.topology import Topology
 from hookloop._distributed.unwrapped import UnwrappedParameters
 from hookloop._distributed.wrapping import CoreDDP
@@ -36,6 +37,9 @@ class Reduction:
         self._wrapped = wrapped
         self._device = device
         self._buffers = Buffers(model)
+        self._sharded_modules = [
+            m for m in model.modules() if hasattr(m, "set_reshard_after_backward")
+        ]
         self._buffer_source = 0
         self._parameters = _reduced_by(wrapped, model)
         self._unwrapped = UnwrappedParameters(set(self._parameters), topology)
@@ -46,6 +50,8 @@ class Reduction:
 
     def syncing(self, *, last: bool) -> AbstractContextManager[object]:
         """Encloses a batch's forward and backward pass."""
+        if self._sharded_modules:
+            return allowing_second_order(self._sharded_modules)
         no_sync = getattr(self._wrapped, "no_sync", nullcontext)
         return nullcontext() if last else no_sync()
 

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from hookloop._config.schema import TrainOptions
 from hookloop._distributed.topology import Topology
 from hookloop._model.meta_init import materialise
-from hookloop._model.modules import children_first, is_meta, of_classes, tensors_of
+from hookloop._model.modules import children_first, has_forward, is_meta, of_classes, tensors_of
 
 
 class CoreDDP(DistributedDataParallel):
@@ -86,7 +86,7 @@ def _callable_parts(module: nn.Module) -> list[nn.Module]:
 
     A sharded module gathers its weights when it is called, so each such part is then a root.
     """
-    if type(module).forward is not nn.Module.forward:
+    if has_forward(module):
         return [module]
     parts = (part for child in module.children() for part in _callable_parts(child))
     return [part for part in dict.fromkeys(parts) if next(part.parameters(), None) is not None]

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Mapping
 
 import attrs
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -30,7 +29,7 @@ from hookloop._loop.rollout import Rollout
 from hookloop._loop.run import Run
 from hookloop._loop.sharded_calls import ShardedCalls, collective_modules
 from hookloop._model.buffers import Buffers
-from hookloop._model.build import build_model
+from hookloop._model.build import build_model, compiled
 from hookloop._model.modules import of_classes, require_module
 from hookloop._model.recomputation import RecomputedForward
 from hookloop._optim.checks import checked_optimizers, checked_scheduler, may_draw
@@ -87,7 +86,7 @@ class Builder:
             guards = self._recipe.registry.guards
             self._at_end(ShardedCalls(modules, own.topology, guards, own.activity).close)
         if options.compile:
-            wrapped = require_module(torch.compile(wrapped), "torch.compile")
+            wrapped = compiled(wrapped, model)
         built = dry_pass.if_needed_by(lambda: hooks.build_optimizer(model=model))
         optimizers, named = checked_optimizers(built)
         own.setup.optimizers, own.setup.named = optimizers, named

@@ -49,3 +49,8 @@ def eval_mode(*models: nn.Module) -> Iterator[None]:
         for module, training in modes.items():  # Parents come first, and train() is recursive.
             if module.training != training:
                 module.train(training)
+
+
+def has_forward(module: nn.Module) -> bool:
+    """False for a module that only holds its parts, as a GAN holds its two networks."""
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
