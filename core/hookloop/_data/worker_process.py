@@ -96,11 +96,11 @@ def _start_fork_server() -> bool:
 
 def init_worker(users_init: Callable[[int], None] | None, worker_id: int) -> None:
     """A `worker_init_fn`, because torch sets a handler of its own just before it calls that."""
-    heeded = [number for number in SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
-    for number in heeded:
+    handled = [number for number in SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    for number in handled:
         signal.signal(number, lambda *_: None)
         signal.siginterrupt(number, False)  # A library's read goes on where it was.
-    call_in_forks(lambda: [signal.signal(number, signal.SIG_DFL) for number in heeded])
+    call_in_forks(lambda: [signal.signal(number, signal.SIG_DFL) for number in handled])
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     if users_init is not None:
         users_init(worker_id)

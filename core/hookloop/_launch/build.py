@@ -32,7 +32,7 @@ from hookloop._model.buffers import Buffers
 from hookloop._model.build import build_model, compiled
 from hookloop._model.modules import of_classes, require_module
 from hookloop._model.recomputation import RecomputedForward
-from hookloop._optim.checks import checked_optimizers, checked_scheduler, may_draw
+from hookloop._optim.checks import checked_optimizers, checked_scheduler, may_use_randomness
 from hookloop._optim.mistakes import Mistakes
 from hookloop._optim.rates import Rates
 from hookloop._optim.scheduling import Schedule
@@ -89,7 +89,7 @@ class Builder:
             wrapped = compiled(wrapped, model)
         built = dry_pass.if_needed_by(lambda: hooks.build_optimizer(model=model))
         optimizers, named = checked_optimizers(built)
-        own.setup.optimizers, own.setup.named = optimizers, named
+        own.setup.note_optimizers(optimizers, named)
         if named:
             self._refuse_unmarked_train_step()
 
@@ -112,7 +112,7 @@ class Builder:
         for feed in feeds.values():
             self._at_end(feed.close)
         seeded = places_to_seed(
-            self._recipe.registry, optimizers_draw=any(map(may_draw, optimizers))
+            self._recipe.registry, optimizers_draw=any(map(may_use_randomness, optimizers))
         )
         events = Events(hooks, seeded, randomness, own.position, own.activity)
         updates = self._updates(model, events, reduction)
@@ -146,6 +146,7 @@ class Builder:
             topology=own.topology,
         )
         self._at_end(self._recipe.registry.add_defaults(defaults))
+        self._at_end(self._recipe.registry.speed_up(hooks, self._run))
         return Job(
             model=model,
             feeds=feeds,
@@ -195,7 +196,8 @@ class Builder:
         own.activity.enter("setup")
         self._randomness.seed_for_building()
         device = None if shards_model(options, own.topology) else own.setup.device
-        own.setup.model = model = build_model(self._hooks.build_model, options, device)
+        model = build_model(self._hooks.build_model, options, device)
+        own.setup.note_model(model)
         classes = options.activation_checkpointing
         for module in of_classes(model, classes, "train.activation_checkpointing"):
             self._at_end(RecomputedForward(module, own.metrics.muted).remove)
@@ -231,7 +233,7 @@ class Builder:
             rates=Rates(schedules, own.setup.named),
             result=own.setup.update,
             buffers=Buffers(model) if steered or options.skip_nonfinite else None,
-            backward=hooks.backward,
+            backward=lambda loss: hooks.backward(loss=loss),
             optimizer_step=functools.partial(events.fire, "optimizer_step"),
             plugins_steer=steered,
             mistakes=mistakes,

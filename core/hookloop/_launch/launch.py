@@ -55,9 +55,8 @@ class Launch:
         self._lifetime = Lifetime(
             owners, self._hooks, registry.guards, self._randomness, config.train.timeout
         )
-        registry.add_defaults(
-            SetupDefaults(recipe.optimizer, recipe.schedule, topology, owners.position)
-        )
+        defaults = SetupDefaults(recipe.optimizer, recipe.schedule, topology, owners.position)
+        registry.add_defaults(defaults)
 
     def train(self, warnings: WarningLog, *, accept_changes: bool) -> Run:
         owners, saves = self._owners, self._recipe.registry.replaces("save_checkpoint")
@@ -101,7 +100,7 @@ class Launch:
     def evaluate(self, saved: Mapping[str, Any]) -> dict[str, float]:
         owners = self._owners
         self._join_ranks()
-        owners.setup.dir = owners.topology.broadcast(owners.setup.dir)
+        owners.setup.move_to(owners.topology.broadcast(owners.setup.dir))
         with self._lifetime.running():
             job = self._start(saves=False)
             restore(saved, self._wiring(job, saves=False).state(), owners, job.feeds["train"])
@@ -130,7 +129,7 @@ class Launch:
     def _folder(self, *, saves: bool, warnings: WarningLog | None = None) -> closing[SharedFolder]:
         setup, topology, position = self._owners.setup, self._owners.topology, self._owners.position
         folder = SharedFolder(self._recipe, topology, setup.device, saves=saves)
-        setup.claim = folder.claim
+        setup.note_claim(folder.claim)
         if warnings is not None:
             warnings.write_to(setup.dir, setup.holds_dir, topology.rank, lambda: position.step)
         return closing(folder)

@@ -174,7 +174,7 @@ class Wiring:
             position=own.position,
         )
         source = job.feeds["train"].source
-        own.setup.train_step = train_step = TrainStep(
+        train_step = TrainStep(
             is_implemented=bool(registry.implementers("train_step")),
             rollouts=source if isinstance(source, Rollouts) else None,
             step=step,
@@ -185,6 +185,7 @@ class Wiring:
             metrics=own.metrics,
             guards=registry.guards,
         )
+        own.setup.begin_training(train_step)
         self._at_end(own.setup.end_training)
         return train_step
 

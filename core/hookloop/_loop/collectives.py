@@ -1,5 +1,6 @@
 """The collectives that plugins call through `run`, and the hooks in which they would hang."""
 
+import numbers
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -59,6 +60,9 @@ class Collectives:
             raise ValueError(f"run.all_reduce has no op {op!r}. Choose from: sum, min, max.")
         if isinstance(value, Tensor):
             return self._topology.all_reduce(value, op)
+        if not isinstance(value, numbers.Real):
+            kind = type(value).__name__
+            raise TypeError(f"run.all_reduce takes a number or a tensor, not a {kind}.")
         values = self._topology.gather(value)
         # Python's min and max would pass over a NaN that does not come first.
         return next((each for each in values if each != each), None) or _OPERATIONS[op](values)

@@ -1,6 +1,6 @@
 """Tells whether a step or an evaluation that failed has changed what a checkpoint holds."""
 
-import marshal
+import pickle
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hookloop._metrics.sums import read_all
 from hookloop._model.modules import tensors_of
 from hookloop._plugins.registry import Registry
 
@@ -85,7 +86,8 @@ class Footprint:
         if self._details is None:
             return True
         (norms, facts), (old_norms, old_facts) = self._describe(), self._details
-        return facts == old_facts and all(map(torch.equal, norms, old_norms))
+        # They are compared as text, in which a NaN equals itself.
+        return facts == old_facts and repr(read_all(norms)) == repr(read_all(old_norms))
 
     def observers_untouched(self) -> bool:
         return self._states is not None and self._states == self._observers_states()
@@ -113,8 +115,9 @@ class Footprint:
         return list(torch._foreach_norm(measured)) if measured else [], facts
 
     def _observers_states(self) -> list[bytes] | None:
-        try:  # marshal takes only plain values, and takes them in microseconds.
-            states = [marshal.dumps(each.instance.state_dict(), 2) for each in self._observers]
+        try:  # The bytes are only ever compared. They take microseconds to make.
+            states = [pickle.dumps(each.instance.state_dict()) for each in self._observers]
         except Exception:  # A state_dict that fails is reported when it is saved.
             return None
-        return states if sum(map(len, states)) <= _MAX_STATE_BYTES else None
+        together = b"".join(states)  # A tensor among them would be read from its device each step.
+        return None if len(together) > _MAX_STATE_BYTES or b"torch._utils" in together else states

@@ -34,6 +34,23 @@ class Setup:
     """None again once the launch has ended, or `run` would keep the whole loop alive."""
     update: UpdateResult = attrs.field(factory=UpdateResult)
 
+    def move_to(self, folder: Path) -> None:
+        self.dir = folder
+
+    def note_claim(self, claim: Claim | None) -> None:
+        self.claim = claim
+
+    def note_model(self, model: nn.Module) -> None:
+        self.model = model
+
+    def note_optimizers(
+        self, optimizers: tuple[Optimizer, ...], named: Mapping[str, tuple[Optimizer, ...]]
+    ) -> None:
+        self.optimizers, self.named = optimizers, named
+
+    def begin_training(self, train_step: TrainStep) -> None:
+        self.train_step = train_step
+
     def end_training(self) -> None:
         self.train_step = None
 

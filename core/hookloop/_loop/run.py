@@ -67,12 +67,11 @@ class Run:
 
     def _refuse_write(self, name: str) -> NoReturn:
         message = f"run.{name} cannot be set: run is read-only, except for run.lr_scale."
-        if plugin := self._guards.current:
-            package = type(plugin.instance).__module__.partition(".")[0]
-            message += (
-                f" If you have installed {package}, upgrade it. If it is your own, keep the value "
-                "on the plugin, or use hookloop.sandbox to repeat a step."
-            )
+        message += " Keep the value on your plugin, or use hookloop.sandbox to repeat a step."
+        plugin = self._guards.current
+        package = type(plugin.instance).__module__.partition(".")[0] if plugin else "__main__"
+        if not package.startswith("_"):
+            message += f" If you have installed {package}, upgrade it."
         raise ReadOnlyError(message)
 
     # The launch
@@ -335,6 +334,8 @@ class Run:
         A plugin that cannot do without it also says `required_plugins: ClassVar = (cls,)`, and a
         config that lacks it is then refused when it is loaded.
         """
+        if not isinstance(cls, type):
+            raise TypeError("run.find_plugin takes a class. For a name, use run.plugins.get(name).")
         return next((each for each in self._plugins.values() if isinstance(each, cls)), None)
 
     def all_reduce(self, value: Number, op: Literal["sum", "min", "max"] = "sum") -> Number:

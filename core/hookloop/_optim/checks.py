@@ -57,6 +57,6 @@ def checked_scheduler(built: LRScheduler | None, total_steps: int | None) -> LRS
     return built
 
 
-def may_draw(optimizer: Optimizer) -> bool:
+def may_use_randomness(optimizer: Optimizer) -> bool:
     """Whether its `step` might use random numbers. None of torch's own does."""
     return not type(optimizer).__module__.startswith("torch.")

@@ -33,7 +33,7 @@ class Gradients:
         optimizers: Sequence[Optimizer],
         *,
         others: Sequence[Optimizer],
-        backward: Callable[..., object],
+        backward: Callable[[Tensor], object],
         scale: LossScale,
         reduction: Reduction | None,
         device: torch.device,
@@ -78,7 +78,7 @@ class Gradients:
             self._terms += keep(value), keep(weight)
         else:
             self._reduction.note_backward(_wide(value), float(weight))
-        self._backward(loss=value if factor == 1 else _wide(value) * factor)
+        self._backward(value if factor == 1 else _wide(value) * factor)
 
     def reduce(self) -> None:
         """Measures the sum, with the step's one read from the device, and divides it."""

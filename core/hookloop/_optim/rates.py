@@ -46,9 +46,10 @@ class Rates:
             for index, optimizer in enumerate(family if family[0] in optimizers else ()):
                 for group in optimizer.param_groups:
                     if (rate := group.get("lr")) is not None:
-                        rates.setdefault(metric, keep(rate))
+                        rate = rate if type(rate) is float else keep(rate)
+                        rates.setdefault(metric, rate)
                         if name := group.get("name") or index:
-                            rates.setdefault(f"{metric}/{name}", keep(rate))
+                            rates.setdefault(f"{metric}/{name}", rate)
         self.used = rates if len(self._families) == 1 else self.used | rates
 
     def advance(self, step: int) -> bool:

@@ -36,8 +36,12 @@ class Schedule:
         self._left = self._marks()
 
     def _marks(self) -> list[tuple[object, object]]:
-        groups = self.optimizer.param_groups
-        return [(_mark(group.get("lr")), _mark(group.get("initial_lr"))) for group in groups]
+        marks = []
+        for group in self.optimizer.param_groups:
+            rate, base = group.get("lr"), group.get("initial_lr")
+            is_plain = type(rate) is type(base) is float
+            marks.append((rate, base) if is_plain else (_mark(rate), _mark(base)))
+        return marks
 
     def note_rates(self) -> None:
         """Takes the rates, as they are now, to be the scheduler's own."""
@@ -136,9 +140,7 @@ def _is_all_in_state(scheduler: object) -> bool:
 
 def _mark(rate: object) -> object:
     """Changes when the rate does, without a read from the device."""
-    if type(rate) is float or not isinstance(rate, Tensor):
-        return rate
-    return id(rate), rate._version
+    return (id(rate), rate._version) if isinstance(rate, Tensor) else rate
 
 
 def _step_quietly(scheduler: LRScheduler) -> None:

@@ -42,7 +42,7 @@ class Shared:
     optimizers: Sequence[Optimizer]
     rates: Rates
     result: UpdateResult
-    backward: Callable[..., object]
+    backward: Callable[[torch.Tensor], object]
     optimizer_step: Callable[[], object]
     """These two fire the hooks of their names."""
     plugins_steer: bool

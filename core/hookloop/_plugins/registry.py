@@ -19,15 +19,18 @@ from hookloop._plugins.checks import (
     check_requirements,
     spec_of,
 )
+from hookloop._plugins.dispatch import dispatcher
 from hookloop._plugins.guards import Guards
 from hookloop._plugins.markers import PROJECT
 from hookloop._plugins.plugin import Plugin
 
 CORE = "core"
 
-# Plugins fire the others, and pluggy should check those calls even where nobody listens.
-_LOOP_EVENTS = {name for name in vars(hookspecs) if name.startswith("on_")} - {"on_media"}
-
+_IN_EVERY_STEP = (
+    *("on_step_start", "fetch_batch", "on_batch_start", "compute_loss", "backward"),
+    *("on_batch_end", "on_gradients", "optimizer_step", "on_step_end"),
+    *("on_eval_batch_start", "on_eval_batch_end"),
+)
 _LATE_HOOKS = ("train_step", "build_rollout")
 """Hooks that came after 0.1.0. A plugin that uses such a name in its own way goes on working."""
 _OFFER_UPDATE = [
@@ -152,13 +155,19 @@ class Registry:
         ]
         for name in self.specs:
             caller = self._manager.subset_hook_caller(name, left_out)
-            fire: Callable[..., Any] = functools.partial(caller, run=run)
-            if name in _OFFER_UPDATE:
-                fire = functools.partial(fire, update=None)
-            if not caller.get_hookimpls() and name in _LOOP_EVENTS:
-                fire = _nobody_listens
-            setattr(hooks, name, fire)
+            setattr(hooks, name, functools.partial(caller, **_filled_in(name, run)))
         return hooks
+
+    def speed_up(self, hooks: Hooks, run: object) -> Callable[[], object]:
+        """Fixes the implementations of the hooks that each step fires, once all are registered.
+
+        It returns what undoes that.
+        """
+        before = {name: getattr(hooks, name) for name in _IN_EVERY_STEP}
+        for name in _IN_EVERY_STEP:
+            fire = dispatcher(getattr(self._manager.hook, name), **_filled_in(name, run))
+            setattr(hooks, name, fire)
+        return functools.partial(vars(hooks).update, before)
 
     def order(self, hook: str) -> list[pluggy.HookImpl]:
         """The plugins' implementations of `hook` in the order of their calls, wrappers first."""
@@ -193,16 +202,16 @@ def naming(hooks: Hooks, update: str | None) -> Iterator[None]:
             keywords["update"] = None
 
 
+def _filled_in(hook: str, run: object) -> dict[str, object]:
+    return {"run": run, "update": None} if hook in _OFFER_UPDATE else {"run": run}
+
+
 def _namespace(specs: dict[str, Any]) -> Any:
     return types.SimpleNamespace(**{n: spec for n, spec in specs.items() if not n.startswith("_")})
 
 
 class _Holder:
     """What pluggy registers in a plugin's place. Its attributes are the guarded hooks."""
-
-
-def _nobody_listens(**_arguments: object) -> None:
-    pass
 
 
 def _adding_to_row(derive: Callable[..., Any]) -> Callable[..., None]:
