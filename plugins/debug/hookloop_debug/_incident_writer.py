@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from torch.nn.parameter import is_lazy
+
 from hookloop import Run
 from hookloop.kit import atomic_replace, is_sharded, local_shard, printable
 from hookloop_debug import _storage
@@ -99,7 +101,9 @@ class IncidentWriter:
         lost = _storage.save(folder / f"rank-{run.rank}.safetensors", step, run.device)
 
         weights = {
-            name: recorder.buffers.get(name, x) for name, x in run.model.state_dict().items()
+            name: recorder.buffers.get(name, x)
+            for name, x in run.model.state_dict().items()
+            if not is_lazy(x)
         }
         sharded = [name for name, value in weights.items() if is_sharded(value)]
         if first := _claim(folder / "config.yaml"):

@@ -9,6 +9,7 @@ from typing import Any
 
 import attrs
 import torch
+from torch.nn.parameter import is_lazy
 
 import hookloop
 from hookloop import ConfigError, Run, Sandbox, hookimpl
@@ -118,8 +119,10 @@ class _Replayer:
         return findings
 
     def _load_weights(self, run: Run) -> None:
+        # An incident has no weights for a lazy module that had not run yet.
+        unshaped = {name: x for name, x in run.model.state_dict().items() if is_lazy(x)}
         try:
-            run.model.load_state_dict(self._incident.weights())
+            run.model.load_state_dict(unshaped | self._incident.weights())
         except RuntimeError as error:
             raise ConfigError(f"the kept weights do not fit the model. {error}") from None
 

@@ -47,7 +47,7 @@ class StepRunner:
         for name, module in run.model.named_modules():
             module.training = step["training"].get(name, module.training)
         for name, parameter in run.model.named_parameters():
-            parameter.requires_grad_(step["trainable"].get(name, parameter.requires_grad))
+            parameter.requires_grad = step["trainable"].get(name, parameter.requires_grad)
 
     def snapshot(self) -> Any:
         """What a forward pass may change, as it is now."""

@@ -278,3 +278,25 @@ def test_a_batch_of_any_structure_comes_back_as_it_was():
     assert (again["others"], again["names"].tolist()) == (others, ["a"])
     assert type(again["record"]) is Record
     assert torch.equal(again["record"].values, base)
+
+
+class WithSpare(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.used = chain(log)()
+        self.spare = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d())
+
+    def forward(self, x):
+        return self.used(x)
+
+
+def test_a_lazy_module_that_has_never_run():
+    assert traced(WithSpare, rows(row6=-1)) == ("forward", "used.1", [6])
+
+
+def test_a_failure_before_a_lazy_module_has_its_first_input():
+    def lookup():
+        return Apply(lambda x: x + torch.ones(3)[x.long()])
+
+    model = chain(lookup, lambda: nn.LazyLinear(2), nn.LazyBatchNorm1d)
+    assert traced(model, rows(row1=9)) == ("forward", "1", [1])
