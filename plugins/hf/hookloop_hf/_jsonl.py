@@ -13,6 +13,8 @@ from hookloop_hf._records import LineError, Record, parse
 T = TypeVar("T")
 
 _SHOWN = 5
+_MAX_LINE_MIB = 64
+_MAX_LINE = _MAX_LINE_MIB << 20
 _OTHER_FORMATS = {
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE, b"{\0", b"\0"): (
         "is UTF-16 or UTF-32. Save it as UTF-8"
@@ -36,7 +38,13 @@ class JsonLinesFile:
                 if file.peek().startswith(marks):
                     raise ConfigError(f"{path} {problem}.")
             offset = 0
-            for number, raw in enumerate(file, 1):
+            for number, raw in enumerate(iter(lambda: file.readline(_MAX_LINE + 1), b""), 1):
+                if len(raw) > _MAX_LINE:
+                    raise ConfigError(
+                        *problems,
+                        f"{path}:{number}: the line is longer than {_MAX_LINE_MIB} MiB. Write one "
+                        "sample on each line, and end it with LF or CRLF.",
+                    )
                 if line := _bare(raw):
                     try:
                         check(parse(line))
@@ -61,7 +69,7 @@ class JsonLinesFile:
         # The file is opened for each read, or forked workers would share one file position.
         with self.path.open("rb") as file:
             file.seek(self._offsets[index])
-            line = _bare(file.readline())
+            line = _bare(file.readline(_MAX_LINE))
         try:
             if zlib.crc32(line) != self._sums[index]:
                 raise LineError("the file has changed since the launch began. Launch again.")

@@ -118,3 +118,11 @@ def test_a_file_that_changes_under_the_run_is_not_misread(tune):
 
     with pytest.raises(ConfigError, match="tv:1: the file has changed"):
         tune(plugins=[plugin(on_step_end=edit)])
+
+
+def test_an_endless_line_is_refused_without_being_read_whole():
+    with Path("data.jsonl").open("wb") as file:
+        file.write(GOOD + b'{"text": "')
+        file.truncate(1 << 30)  # The file is sparse, so it takes no room.
+    with pytest.raises(ConfigError, match=r"^data\.jsonl:2: the line is longer than 64 MiB"):
+        JsonLinesFile(Path("data.jsonl"), check=lambda record: None)
