@@ -8,6 +8,7 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from hookloop._config.problems import ConfigError
+from hookloop._optim.on_shards import check_on_shards
 from hookloop._optim.schedules import NO_PLATEAU
 from hookloop.kit import is_sharded
 
@@ -43,6 +44,7 @@ def _stepping_together(built: Any) -> tuple[Optimizer, ...]:
     for optimizer in optimizers:
         if isinstance(optimizer, LBFGS) and any(map(is_sharded, parameters)):
             raise ConfigError("LBFGS needs whole parameters. Use train.strategy: ddp.")
+        check_on_shards(optimizer)
     return optimizers
 
 
