@@ -7,8 +7,8 @@ import torch
 from torch.optim import lr_scheduler
 
 import hookloop
-from hookloop import hookimpl
-from support import Regression, plugin, rows, weights
+from hookloop import ConfigError, hookimpl
+from support import Regression, plugin, rows, train, weights
 
 COSINE = "{use: 'torch.optim.lr_scheduler:CosineAnnealingLR', T_max: %d}"
 
@@ -171,3 +171,22 @@ def test_a_parameter_that_was_appended_to_a_group_comes_back():
     plugins = Unfreeze(step=None), plugin(on_step_end=on_step_end)
     launch("run", *plugins, pause=4)
     assert torch.equal(weights(launch("run", *plugins)), weights(launch("whole", *plugins)))
+
+
+class ChoosesItsRate(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": None})
+
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.fill_(3)
+
+
+def test_an_optimizer_with_no_rate_trains_and_takes_no_schedule():
+    builder = plugin(build_optimizer=lambda model: ChoosesItsRate(model.parameters()))
+    for steps in (2, 3):
+        run = train(None, builder, steps=steps, sections={"plugins": {"checkpoint": {}}})
+    assert weights(run).unique().tolist() == [3]
+    sections = {"run": {"dir": "other"}, "schedule": {"use": "cosine"}}
+    with pytest.raises(ConfigError, match="chooses its own rate"):
+        train(None, builder, steps=2, sections=sections)

@@ -12,6 +12,7 @@ from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from hookloop._config import options
+from hookloop._config.problems import ConfigError
 from hookloop._config.schema import DEFAULT_USE
 from hookloop._config.tree import Node, Text
 from hookloop._config.writer import plain_options
@@ -127,6 +128,11 @@ class FactorScheduler(LRScheduler):
         """Whether it is the default, which is no schedule at all."""
         self._factor = factor
         self._total_steps = total_steps
+        if not self.is_flat and any(group["lr"] is None for group in optimizer.param_groups):
+            raise ConfigError(
+                f"{type(optimizer).__name__} chooses its own rate, so there is none to schedule. "
+                "Give it an 'lr', or leave out the schedule."
+            )
         super().__init__(optimizer)
 
     def may_rise(self) -> bool:
@@ -144,7 +150,7 @@ class FactorScheduler(LRScheduler):
     def get_lr(self) -> list[Any]:
         """A group that has only just been added has no base rate yet, and keeps its rate."""
         factor, groups = self.factor(), self.optimizer.param_groups
-        return [g["initial_lr"] * factor if "initial_lr" in g else g["lr"] for g in groups]
+        return [g["initial_lr"] * factor if _has_base(g) else g["lr"] for g in groups]
 
     def seek(self, step: int) -> None:
         self.last_epoch = step
@@ -159,6 +165,11 @@ class FactorScheduler(LRScheduler):
 
     def state_dict(self) -> dict[str, Any]:
         return {"last_epoch": self.last_epoch}
+
+
+def _has_base(group: dict[str, Any]) -> bool:
+    """An optimizer that chooses its own rate, as transformers' Adafactor does, has None."""
+    return group.get("initial_lr") is not None
 
 
 @attrs.frozen
