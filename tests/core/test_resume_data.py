@@ -368,3 +368,84 @@ def test_a_schedule_over_the_wrong_length_is_named_once(sizes, sections, steps, 
     launch("run", Growing(sizes), sections=sections, steps=steps)
     said = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
     assert ["will not match the run" in message for message in said] == [True] * warnings
+
+
+def shuffle_in_place(data):
+    random.shuffle(data.samples)
+
+
+def shuffle_into_a_new_list(data):
+    data.samples = random.sample(data.samples, 6)
+
+
+def shuffle_what_was_built(data):
+    data.samples = random.sample(data.built, 6)
+
+
+def shuffle_rows(data):
+    data.samples = data.samples[np.random.permutation(6)]
+
+
+def shuffle_built_rows(data):
+    data.samples = data.built[np.random.permutation(6)]
+
+
+class Reshuffled:
+    def __init__(self, shuffle, kind=list):
+        self.samples, self._shuffle = kind(SIX), shuffle
+        if "built" in shuffle.__name__:
+            self.built = self.samples
+
+    def set_epoch(self, epoch):
+        self._shuffle(self)
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return self.samples[index]
+
+
+class ReshuffledStream(IterableDataset):
+    def __init__(self):
+        self.samples = list(SIX)
+
+    def __iter__(self):
+        shuffle_in_place(self)
+        return iter(self.samples)
+
+
+RESHUFFLED = {
+    "in place": lambda: Reshuffled(shuffle_in_place),
+    "new list": lambda: Reshuffled(shuffle_into_a_new_list),
+    "from a list": lambda: Reshuffled(shuffle_what_was_built),
+    "from an array": lambda: Reshuffled(shuffle_built_rows, np.array),
+    "stream": ReshuffledStream,
+}
+
+
+@pytest.mark.parametrize("is_reused", [False, True])
+@pytest.mark.parametrize("kind", RESHUFFLED)
+def test_samples_that_each_epoch_shuffles_further(kind, is_reused, caplog):
+    unbroken, data = launch("whole", RESHUFFLED[kind]())[1], RESHUFFLED[kind]()
+    seen = []
+    for stop in (1, 3, 4, 7, None):
+        seen += launch("broken", data if is_reused else RESHUFFLED[kind](), stop)[1]
+    assert seen == unbroken
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+def test_an_array_of_such_samples_is_named_on_a_resume(kind, caplog):
+    for stop in (4, None):
+        launch("broken", Reshuffled(shuffle_rows, kind), stop)
+    (warning,) = [record for record in caplog.records if record.levelno >= logging.WARNING]
+    assert "shuffles dataset.samples further" in warning.getMessage()
+
+
+def test_the_same_dataset_may_be_passed_again_after_its_length_has_changed():
+    unbroken, data = launch("whole", Growing(), sections=COSINE)[0], Growing()
+    for stop in range(1, 7):
+        launch("broken", data, stop, sections=COSINE)
+    run, _ = launch("broken", Growing(), sections=COSINE)
+    assert outcome(run) == outcome(unbroken)

@@ -42,7 +42,7 @@ class RunState:
     optimizers: Sequence[OptimizerState]
     forms: FormTable
     config: Mapping[str, Any]
-    maths: Mapping[str, Any]
+    maths: dict[str, Any]
     """The settings that shape the weights, which a resume compares."""
     world_size: int
 

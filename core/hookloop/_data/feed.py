@@ -50,7 +50,7 @@ class Feed:
         self._staleness = staleness
         self._before_wrappers: Before | None = None
         self._checks = DataChecks(split, source, topology)
-        self._hidden = HiddenState(source.contents)
+        self._hidden = HiddenState(source.contents, across_launches=split == "train")
         self._hidden_at_start: dict[str, Any] | None = None
         """The hidden state with which the training epoch under way began, to replay it from."""
         self._batches: Generator[LoadedBatch, None, None] | None = None
@@ -210,6 +210,7 @@ class Feed:
             "dry": not self.has_data,
             "next": expected,
             "hidden": hidden,
+            "facts": self.source.fixed_facts(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

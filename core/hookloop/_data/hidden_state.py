@@ -1,7 +1,7 @@
 """What the user's data carries from one pass to the next without having a `state_dict` for it."""
 
 import copy
-import operator
+import logging
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +12,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from hookloop._data.contents import Contents, Part
 from hookloop._data.generators import generator_from
+from hookloop._data.shuffled import WatchedArray, WatchedList, assign, holds_rows, value_now
+
+logger = logging.getLogger("hookloop")
 
 _NAMES_AN_ORDER = re.compile("indices|indexes|idx|order|perm")
 _NAMES_A_PASS = re.compile("epoch|seed")
@@ -21,67 +24,107 @@ class HiddenState:
     """Owns a record of the data as it was at one moment, from which it tells what has changed.
 
     It follows all generators. In samplers, streams and loaders it also follows whole numbers, such
-    as a count of epochs, and orders of indices that each epoch shuffles further. It never reorders
-    samples, since inputs and targets might then part.
+    as a count of epochs. In those, and in a dataset that has `set_epoch`, it follows the order of
+    indices and of lists of samples. It cannot reorder an array of samples, and then it leaves the
+    lists beside that array alone too, since inputs and targets would part.
     """
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: Contents, *, across_launches: bool = False) -> None:
+        """`across_launches` is for training data, which a later launch may be handed again."""
         self._contents = contents
         self._generators = contents.generators().states()
         parts = list(contents.parts())
         self._unset = {part.path: part for part in parts if part.value is None and part.name}
-        parts = [part for part in parts if _steers_order(part)]
+        parts = [part for part in parts if _steers_order(part) or _follows_epoch(part.owner)]
         self._counters = {part.path: part for part in parts if type(part.value) is int}
-        orders = [part for part in parts if part.in_sampler or _NAMES_AN_ORDER.search(part.name)]
-        self._lists = {p.path: (p.value, list(p.value)) for p in orders if type(p.value) is list}
+        orders = [part for part in parts if _is_order(part)]
+        samples = [part for part in parts if _may_be_samples(part)]
+        self._lists = {
+            part.path: WatchedList(part, across_launches=across_launches)
+            for part in (*orders, *samples)
+            if type(part.value) is list
+        }
         self._arrays = {p.path: (p, copy.deepcopy(p.value)) for p in orders if _is_index_array(p)}
+        self._rows = [WatchedArray(part) for part in samples if holds_rows(part.value)]
+        self._has_warned = False
 
     def state_dict(self) -> dict[str, Any]:
         """What has not changed is left out, so that another launch may build it differently."""
-        counters, orders = {}, {}
-        for path, part in self._counters.items():
-            if type(value := _now(part)) is int and value != part.value:
-                counters[path] = value
-        for path, (items, first) in self._lists.items():
-            if (order := _permutation(first, items)) is not None:
+        shuffled = [each.part for each in self._rows if each.is_shuffled()]
+        counters, orders, reordered = {}, {}, set()
+        for path, items in self._lists.items():
+            is_beside = any(part.owner is items.part.owner for part in shuffled)
+            if (_is_order(items.part) or not is_beside) and (order := items.order()) is not None:
                 orders[path] = order
+                reordered.add(id(items.part.owner))
         for path, (part, array) in self._arrays.items():
-            if _are_alike(value := _now(part), array) and (value != array).any():
+            if _are_alike(value := value_now(part), array) and (value != array).any():
                 orders[path] = copy.deepcopy(value)
-        generators = self._contents.generators().states()
-        return {"generators": generators, "counters": counters, "orders": orders}
+                reordered.add(id(part.owner))
+        for path, part in self._counters.items():
+            # A dataset's number may say what it has loaded, so it counts only beside an order.
+            counts = _steers_order(part) or (
+                id(part.owner) in reordered and _NAMES_A_PASS.search(part.name)
+            )
+            if counts and type(value := value_now(part)) is int and value != part.value:
+                counters[path] = value
+        return {
+            "generators": self._contents.generators().states(),
+            "counters": counters,
+            "orders": orders,
+            "replaced": [
+                p for p, items in self._lists.items() if p in orders and items.is_replaced
+            ],
+            "lost": [part.path for part in shuffled if not self._is_redrawn(part)],
+        }
+
+    def _is_redrawn(self, part: Part) -> bool:
+        """Whether the owner still has these rows as they were, to draw each order from."""
+        others = [each for each in self._rows if each.part.owner is part.owner]
+        return any(
+            each.part.value.shape == part.value.shape and not each.is_shuffled() for each in others
+        )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        generators = state["generators"]
+        generators, orders = state["generators"], state["orders"]
         for path in generators.keys() & self._unset.keys():  # The data makes these on first use.
-            _assign(self._unset[path], generator_from(generators[path]))
+            assign(self._unset[path], generator_from(generators[path]))
         self._contents.generators().restore(generators)
         for path in state["counters"].keys() & self._counters.keys():
-            _assign(self._counters[path], state["counters"][path])
-        for path, order in state["orders"].items():
-            if path in self._lists and len(order) == len(self._lists[path][1]):
-                items, first = self._lists[path]
-                items[:] = [first[place] for place in order.tolist()]
-            elif path in self._arrays and _are_alike(order, self._arrays[path][1]):
-                _assign(self._arrays[path][0], copy.deepcopy(order))
+            assign(self._counters[path], state["counters"][path])
+        for path, items in self._lists.items():
+            if path not in orders:
+                items.reset()
+            elif len(orders[path]) == len(items):
+                items.arrange(orders[path].tolist(), replace=path in state.get("replaced", ()))
+        for path, (part, array) in self._arrays.items():
+            if path in orders and _are_alike(orders[path], array):
+                assign(part, copy.deepcopy(orders[path]))
+        if state.get("lost") and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "the training data shuffles %s further with each epoch, and a resume starts again "
+                "from the order as built. Leave the samples as they are and shuffle indices, "
+                "which are restored.",
+                ", ".join(state["lost"]),
+            )
 
     def undo_pass(self) -> None:
         """Puts back what one pass over the data has moved on, so that the next is the same."""
         changed = self.state_dict()
         self._contents.generators().restore(self._generators)
         for path in changed["generators"].keys() & self._unset.keys():
-            _assign(self._unset[path], None)
+            assign(self._unset[path], None)
         for path, value in changed["counters"].items():
             # Any other number may be a size that the data works out once and then relies on.
             part = self._counters[path]
             if value == part.value + 1 and _NAMES_A_PASS.search(part.name):
-                _assign(part, part.value)
+                assign(part, part.value)
         for path in changed["orders"]:
             if path in self._lists:
-                items, first = self._lists[path]
-                items[:] = first
+                self._lists[path].reset()
             else:
-                _assign(*self._arrays[path])
+                assign(*self._arrays[path])
 
 
 def _steers_order(part: Part) -> bool:
@@ -90,6 +133,19 @@ def _steers_order(part: Part) -> bool:
         return True
     is_loader = part.path == f"loader.{part.name}"
     return is_loader and type(part.owner) is not DataLoader
+
+
+def _follows_epoch(owner: object) -> bool:
+    return hasattr(type(owner), "set_epoch") and not hasattr(type(owner), "state_dict")
+
+
+def _is_order(part: Part) -> bool:
+    return part.in_sampler or bool(_NAMES_AN_ORDER.search(part.name))
+
+
+def _may_be_samples(part: Part) -> bool:
+    """Data that has a `state_dict` puts its own samples in order."""
+    return not (part.owner is None or _is_order(part) or hasattr(type(part.owner), "state_dict"))
 
 
 def _is_index_array(part: Part) -> bool:
@@ -101,20 +157,3 @@ def _is_index_array(part: Part) -> bool:
 
 def _are_alike(value: Any, array: Any) -> bool:
     return type(value) is type(array) and value.shape == array.shape
-
-
-def _permutation(first: list[Any], items: list[Any]) -> np.ndarray | None:
-    """The place in `first` of each of `items`. None unless they are the same in another order."""
-    if len(first) != len(items) or all(map(operator.is_, first, items)):
-        return None
-    places = {id(item): place for place, item in enumerate(first)}
-    order = np.array([places.get(id(item), -1) for item in items], np.int64)
-    return order if order.min() >= 0 else None
-
-
-def _now(part: Part) -> Any:
-    return getattr(part.owner, part.name, None)
-
-
-def _assign(part: Part, value: Any) -> None:
-    object.__setattr__(part.owner, part.name, value)  # The owner's class may be frozen.

@@ -29,6 +29,7 @@ def resume(
         restore(saved, state, owners, feed)
         return
     earlier = settings_of(saved)
+    _recognise_data(saved, state, owners, feed)
     review_changes(earlier, recipe, state.maths, accept=accept_changes)
     restore(saved, state, owners, feed)
     logger.info("resumed at step %d", owners.position.step)
@@ -38,8 +39,22 @@ def resume(
             "the run now has %s steps, not %s. The schedule is laid out as if it had always "
             "had them, which gives the next update a rate of %.3g",
             *(total or "an unknown number of" for total in lengths),
-            owners.setup.optimizers[0].param_groups[0].get("lr", 0.0) * owners.requests.lr_scale,
+            (owners.setup.optimizers[0].param_groups[0].get("lr") or 0.0)
+            * owners.requests.lr_scale,
         )
+
+
+def _recognise_data(saved: Mapping[str, Any], state: RunState, owners: Owners, feed: Feed) -> None:
+    """A dataset whose length follows the epoch may be passed in again, as the save left it.
+
+    The user has not changed it then, so it counts as having the length that it was built with.
+    """
+    facts, earlier = feed.source.fixed_facts(), settings_of(saved)["maths"]
+    as_built = {key: earlier.get(key) for key in facts}
+    if facts != as_built and facts == saved["rank"]["data"].get("facts"):
+        state.maths.update(as_built)
+        if all(earlier.get(key) == state.maths.get(key) for key in _BATCHING):
+            owners.position.count_steps([saved["loop"]["length"]["epoch_steps"]])
 
 
 def restore(saved: Mapping[str, Any], state: RunState, owners: Owners, feed: Feed) -> None:
