@@ -17,7 +17,7 @@ from hookloop._optim.optimizers import SPEED_OPTIONS
 from hookloop._optim.schedules import FactorScheduler
 from hookloop._optim.scheduling import Joining, Schedule
 
-_EXTRAS = ("outside", "joined", "written")
+_EXTRAS = ("outside", "joined", "written", "by_epoch")
 """The entries that are stored only where they hold something."""
 _OF_ANY_OPTIMIZER = ("name", "lr", "initial_lr")
 """The settings of a group that keep their meaning under another class of optimizer."""
@@ -71,6 +71,7 @@ class OptimizerState:
             "written": schedule.written()
             if isinstance(schedule.scheduler, FactorScheduler)
             else [],
+            "by_epoch": schedule.clock.interval == "epoch",
         }
         return {
             "class": type(self._optimizer).__name__,
@@ -80,13 +81,13 @@ class OptimizerState:
             **{key: value for key, value in extras.items() if value},
         }
 
-    def restore(self, saved: Mapping[str, Any] | None, step: int, *, changed: bool) -> None:
-        """With nothing `saved`, or another class's, the optimizer starts afresh at `step`.
+    def restore(self, saved: Mapping[str, Any] | None, *, changed: bool) -> None:
+        """With nothing `saved`, or another class's, the optimizer starts afresh.
 
         `changed` says that the run's length or its maths is not what it was.
         """
         if saved is None:
-            self._schedule.lay_out(step)
+            self._schedule.lay_out()
             self._schedule.note_rates()
             return
         same_class = saved["class"] == type(self._optimizer).__name__
@@ -100,7 +101,7 @@ class OptimizerState:
         rates = {index: values.pop("lr") for index, values in settings.items() if "lr" in values}
         for index, values in settings.items():
             self._optimizer.param_groups[index].update(values)
-        self._restore_rates(saved, rates, step, changed=changed or not same_class)
+        self._restore_rates(saved, rates, changed=changed or not same_class)
 
     def _add_later_parameters(self, saved: Mapping[str, Any], *, same_class: bool) -> None:
         """Puts back what a plugin added in mid-run, as when it unfroze a layer."""
@@ -144,7 +145,7 @@ class OptimizerState:
         }
 
     def _restore_rates(
-        self, saved: Mapping[str, Any], rates: Mapping[int, Any], step: int, *, changed: bool
+        self, saved: Mapping[str, Any], rates: Mapping[int, Any], *, changed: bool
     ) -> None:
         """`rates` has the saved rate of each group whose base rate the user has not changed."""
         schedule, groups = self._schedule, self._optimizer.param_groups
@@ -153,6 +154,7 @@ class OptimizerState:
             not isinstance(scheduler, FactorScheduler)
             and len(rates) == len(built["groups"]) == len(saved["built"]["groups"])
             and same(saved["built"]["scheduler"], built["scheduler"])
+            and saved.get("by_epoch", False) == (schedule.clock.interval == "epoch")
             and (not changed or schedule.is_all_in_state())
         )
         if carries_on:
@@ -161,7 +163,7 @@ class OptimizerState:
             if scheduler is not None:
                 scheduler.load_state_dict(decode(saved["settings"]["scheduler"]))
         else:
-            schedule.lay_out(step)
+            schedule.lay_out()
         schedule.note_rates()
         # A rate that was written by hand after the last step has not been used yet.
         later = dict(enumerate(decode(saved["settings"]["groups"])))

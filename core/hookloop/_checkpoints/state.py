@@ -106,7 +106,7 @@ class RunState:
         self.plugins.load_state_dict(saved["rank"]["plugins"])
         for optimizer, state in zip_longest(self.optimizers, saved["optimizers"]):
             if optimizer is not None:
-                optimizer.restore(state, saved["step"], changed=changed)
+                optimizer.restore(state, changed=changed)
 
 
 def has_progress(saved: Mapping[str, Any]) -> bool:

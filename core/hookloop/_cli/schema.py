@@ -220,9 +220,11 @@ def _installed() -> tuple[dict[str, Schema], list[str]]:
 
 
 def _schedules() -> dict[str, Schema]:
+    from hookloop._optim.clock import Interval
     from hookloop._optim.schedules import BUILT_IN
 
-    return {name: _options(cls, use={}) for name, cls in BUILT_IN.items()}
+    interval = described(type_schema(Interval | None), "What the schedule counts. Default: step.")
+    return {name: _options(cls, use={}, interval=interval) for name, cls in BUILT_IN.items()}
 
 
 def _optimizer_groups() -> dict[str, Schema]:

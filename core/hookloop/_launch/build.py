@@ -32,7 +32,12 @@ from hookloop._model.buffers import Buffers
 from hookloop._model.build import build_model, compiled
 from hookloop._model.modules import of_classes, require_module
 from hookloop._model.recomputation import RecomputedForward
-from hookloop._optim.checks import checked_optimizers, checked_scheduler, may_use_randomness
+from hookloop._optim.checks import (
+    checked_optimizers,
+    checked_scheduler,
+    may_use_randomness,
+    warn_if_meant_for_epochs,
+)
 from hookloop._optim.mistakes import Mistakes
 from hookloop._optim.rates import Rates
 from hookloop._optim.scheduling import Schedule
@@ -176,7 +181,7 @@ class Builder:
         )
         own.position.count_steps(own.topology.gather(sources["train"].steps_left({})))
         if not recipe.registry.replaces("build_scheduler"):
-            recipe.schedule.check_total(own.position.total_steps)
+            recipe.schedule.check_total(recipe.schedule.clock(own.position))
         return sources
 
     def _rollout(self) -> Rollout | None:
@@ -217,10 +222,12 @@ class Builder:
     def _updates(self, model: nn.Module, events: Events, reduction: Reduction | None) -> Updates:
         own, hooks, optimizers = self._owners, self._hooks, self._owners.setup.optimizers
         speaks, schedules = own.topology.rank == 0, []
+        clock = self._recipe.schedule.clock(own.position)
         for optimizer in optimizers:
-            scheduler = hooks.build_scheduler(optimizer=optimizer)
-            scheduler = checked_scheduler(scheduler, own.position.total_steps)
-            schedules.append(Schedule(optimizer, scheduler, speaks=speaks))
+            scheduler = checked_scheduler(hooks.build_scheduler(optimizer=optimizer), clock)
+            schedules.append(Schedule(optimizer, scheduler, clock, speaks=speaks))
+        if speaks and self._recipe.schedule.interval is None:
+            warn_if_meant_for_epochs([each.scheduler for each in schedules], own.position)
         mistakes = Mistakes(model, optimizers, self._recipe.registry.instances, speaks=speaks)
         self._at_end(mistakes.close)
         options, steered = (

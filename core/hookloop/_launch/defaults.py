@@ -52,8 +52,7 @@ class SetupDefaults:
 
     @hookimpl
     def build_scheduler(self, optimizer: Optimizer) -> LRScheduler:
-        position = self._position
-        return self._schedule.build(optimizer, lambda: position.total_steps)
+        return self._schedule.build(optimizer, self._schedule.clock(self._position))
 
     @hookimpl
     def backward(self, loss: Tensor) -> None:

@@ -74,6 +74,9 @@ def load_recipe(
         ("schedule", "build_scheduler", schedule),
     ):
         given = not tree.child(section).is_null
+        if recipe is schedule and registry.replaces(hook) and schedule.has_only_interval:
+            resolved[section] = {"interval": schedule.interval}  # It holds for any scheduler.
+            continue
         if given or not registry.replaces(hook):
             resolved[section] = recipe.resolved()
         if given and registry.replaces(hook):

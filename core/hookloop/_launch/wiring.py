@@ -119,6 +119,7 @@ class Wiring:
             events=job.events,
             transaction=transaction,
             train_step=self._train_step(batches),
+            rates=job.updates.rates,
             evaluator=job.evaluator,
             row_writer=row_writer,
             length_check=self._length_check(),

@@ -15,6 +15,7 @@ from hookloop._loop.row_writer import RowWriter
 from hookloop._loop.saver import Saver
 from hookloop._loop.train_step import TrainStep
 from hookloop._loop.transaction import Transaction
+from hookloop._optim.rates import Rates
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -28,6 +29,7 @@ class Loop:
     _events: Events
     _transaction: Transaction
     _train_step: TrainStep
+    _rates: Rates
     _evaluator: Evaluator
     _row_writer: RowWriter
     _length_check: LengthCheck
@@ -113,6 +115,7 @@ class Loop:
             self._events.fire("on_epoch_end")
         self._row_writer.write()  # What that event has logged belongs to this step.
         self._length_check.after_epoch()
+        self._rates.end_epoch()
         self._position.next_epoch()
         self._feed.next_epoch()
 

@@ -1,5 +1,6 @@
 """Where the run stands."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,7 +30,7 @@ class Position:
         self.training_over = False
         self._max_steps = options.steps
         self._max_epochs = options.epochs
-        self._epoch_steps: int | None = None
+        self.epoch_steps: int | None = None
         """The steps that an epoch has with the data as it was built, on the rank with most."""
         self._extra_steps = 0
         """What the epochs up to the latest change of the data had beyond `_epoch_steps` each."""
@@ -42,37 +43,44 @@ class Position:
             epochs is not None and self.epoch + self.epoch_over >= epochs
         )
 
+    @property
+    def total_epochs(self) -> int | None:
+        """The epochs that the run will begin, the last of which may be cut short."""
+        if self.total_steps is None or not self.epoch_steps:
+            return self._max_epochs
+        return math.ceil((self.total_steps - self._extra_steps) / self.epoch_steps)
+
     def count_steps(self, in_an_epoch: Sequence[int | None]) -> None:
         """Works out `total_steps` from each rank's steps, which are None where it has no length."""
         known = [steps for steps in in_an_epoch if steps is not None]
-        self._epoch_steps = max(known) if len(known) == len(in_an_epoch) else None
+        self.epoch_steps = max(known) if len(known) == len(in_an_epoch) else None
         self._lay_out(extra_steps=0)
 
     def keep_count(self, length: Mapping[str, Any] | None) -> bool:
         """Counts as the launch that saved `length` did. False if its epochs had other steps."""
-        if length is None or length["epoch_steps"] != self._epoch_steps:
+        if length is None or length["epoch_steps"] != self.epoch_steps:
             return False
         self._lay_out(length["extra_steps"])
         return True
 
     def recount_steps(self, left_in_epoch: Sequence[int | None]) -> None:
         """Counts from here on, for data that has changed since the last launch."""
-        if self._epoch_steps is not None:
+        if self.epoch_steps is not None:
             end_of_epoch = self.step + max(steps or 0 for steps in left_in_epoch)
-            self._lay_out(end_of_epoch - (self.epoch + 1) * self._epoch_steps, at_least=self.step)
+            self._lay_out(end_of_epoch - (self.epoch + 1) * self.epoch_steps, at_least=self.step)
 
     def _lay_out(self, extra_steps: int, at_least: int = 0) -> None:
         self._extra_steps, self.total_steps = extra_steps, self._max_steps
-        if self._max_epochs is not None and self._epoch_steps is not None:
-            total = max(at_least, extra_steps + self._max_epochs * self._epoch_steps)
+        if self._max_epochs is not None and self.epoch_steps is not None:
+            total = max(at_least, extra_steps + self._max_epochs * self.epoch_steps)
             self.total_steps = min(total, self._max_steps or total)
 
     def planned_end_of_epoch(self) -> int | None:
         """The step at which this epoch ends by `total_steps`, if that rests on the epochs."""
-        if self._max_epochs is None or self._epoch_steps is None:
+        if self._max_epochs is None or self.epoch_steps is None:
             return None
         if self.total_steps != self._max_steps:
-            return self._extra_steps + (self.epoch + 1) * self._epoch_steps
+            return self._extra_steps + (self.epoch + 1) * self.epoch_steps
         return self._max_steps if self.epoch + 1 == self._max_epochs else None
 
     def start_epoch(self) -> None:
@@ -119,7 +127,7 @@ class Position:
             "evaluated": list(self.evaluated),
         }
         place = {"step": self.step, "epoch": self.epoch, "total_steps": self.total_steps}
-        length = {"epoch_steps": self._epoch_steps, "extra_steps": self._extra_steps}
+        length = {"epoch_steps": self.epoch_steps, "extra_steps": self._extra_steps}
         return {**place, "length": length, "events": events}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

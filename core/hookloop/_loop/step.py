@@ -54,4 +54,4 @@ class Step:
         """Follows the step's last update."""
         self._batches.pass_over_if_unused()
         self._activity.enter("optimizer", self._activity.batch)
-        self._updates.finish_step(self._position.step)
+        self._updates.finish_step()

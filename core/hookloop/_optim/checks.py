@@ -1,16 +1,33 @@
 """Checks what `build_optimizer` and `build_scheduler` return, whoever implements them."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.optim import LBFGS, Optimizer
-from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import (
+    CosineAnnealingLR,
+    ExponentialLR,
+    LRScheduler,
+    MultiStepLR,
+    OneCycleLR,
+    ReduceLROnPlateau,
+    StepLR,
+)
 
 from hookloop._config.problems import ConfigError
+from hookloop._optim.clock import Clock, Progress
 from hookloop._optim.on_shards import check_on_shards
 from hookloop._optim.schedules import NO_PLATEAU
 from hookloop.kit import is_sharded
+
+logger = logging.getLogger("hookloop")
+
+_SHORT_EPOCH = 10
+"""With fewer steps than this in an epoch, a count of steps can pass for one of epochs."""
+_NEGLIGIBLE = 1e-4
+"""At this share of its base rate, a run has as good as stopped learning."""
 
 
 def checked_optimizers(
@@ -48,15 +65,41 @@ def _stepping_together(built: Any) -> tuple[Optimizer, ...]:
     return optimizers
 
 
-def checked_scheduler(built: LRScheduler | None, total_steps: int | None) -> LRScheduler | None:
+def checked_scheduler(built: LRScheduler | None, clock: Clock) -> LRScheduler | None:
     if isinstance(built, ReduceLROnPlateau):
         raise ConfigError(f"build_scheduler: {NO_PLATEAU}")
-    if isinstance(built, OneCycleLR) and built.total_steps < (total_steps or 0):
+    if isinstance(built, OneCycleLR) and built.total_steps < (total := clock.total() or 0):
         raise ConfigError(
-            f"OneCycleLR ends after {built.total_steps} steps, but the run has {total_steps}. "
-            "Leave out schedule.total_steps, or in build_scheduler pass run.total_steps."
+            f"OneCycleLR ends after {built.total_steps} {clock.interval}s, but the run has "
+            f"{total}. Leave out schedule.total_steps, or in build_scheduler pass run.total_steps."
         )
     return built
+
+
+def warn_if_meant_for_epochs(schedulers: Sequence[LRScheduler | None], progress: Progress) -> None:
+    """Scripts step most of torch's schedulers once an epoch, and their numbers get copied."""
+    steps, epochs = progress.epoch_steps or 0, progress.total_epochs or 0
+    if steps < _SHORT_EPOCH or epochs < 2:
+        return
+    for scheduler in schedulers:
+        if _is_spent_at_once(scheduler, steps, epochs):
+            logger.warning(
+                "%s is stepped after every step, so its whole decay falls in the first of %d "
+                "epochs. If its numbers count epochs, set schedule.interval to epoch. If you mean "
+                "steps, set it to step.",
+                type(scheduler).__name__,
+                epochs,
+            )
+            return
+
+
+def _is_spent_at_once(scheduler: LRScheduler | None, epoch_steps: int, epochs: int) -> bool:
+    if isinstance(scheduler, StepLR | ExponentialLR):
+        decays: int = epoch_steps // getattr(scheduler, "step_size", 1)
+        return scheduler.gamma < 1 and scheduler.gamma**decays < _NEGLIGIBLE
+    if isinstance(scheduler, MultiStepLR):
+        return 0 < max(scheduler.milestones, default=0) <= min(epochs, epoch_steps)
+    return isinstance(scheduler, CosineAnnealingLR) and scheduler.T_max == epochs <= epoch_steps
 
 
 def may_use_randomness(optimizer: Optimizer) -> bool:

@@ -52,12 +52,16 @@ class Rates:
                             rates.setdefault(f"{metric}/{name}", rate)
         self.used = rates if len(self._families) == 1 else self.used | rates
 
-    def advance(self, step: int) -> bool:
+    def end_step(self) -> bool:
         """Moves every schedule on by a step. Returns whether any optimizer was stepped in it."""
         stepped, self._stepped = self._stepped, set()
         for schedule in self.schedules:
-            schedule.advance(step, updated=schedule.optimizer in stepped)
+            schedule.end_step(updated=schedule.optimizer in stepped)
         return bool(stepped)
+
+    def end_epoch(self) -> None:
+        for schedule in self.schedules:
+            schedule.end_epoch()
 
     def state_dict(self) -> dict[str, float]:
         return {name: float(rate) for name, rate in self.used.items()}

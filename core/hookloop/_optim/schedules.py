@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
 import attrs
-from attrs.validators import ge, le, optional
+from attrs.validators import ge, le, lt, optional
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
@@ -16,6 +16,7 @@ from hookloop._config.problems import ConfigError
 from hookloop._config.schema import DEFAULT_USE
 from hookloop._config.tree import Node, Text
 from hookloop._config.writer import plain_options
+from hookloop._optim.clock import Clock, Interval, Progress
 from hookloop._plugins.locate import locate
 
 Factor = Callable[[int, Any], float]
@@ -37,11 +38,23 @@ class Constant:
 
     warmup_steps: int = attrs.field(default=0, validator=ge(0))
     """The rate rises linearly over these first steps; the last of them has the base rate."""
+    warmup_ratio: float = attrs.field(default=0.0, validator=[ge(0), lt(1)])
+    """The warm-up as a share of the run, rounded up, in place of `warmup_steps`."""
+
+    def __attrs_post_init__(self) -> None:
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("warmup_steps and warmup_ratio are both set. Leave one out.")
 
     def __call__(self, step: int, total_steps: int) -> float:
-        if step < self.warmup_steps:
-            return (step + 1) / self.warmup_steps
-        return self._after_warmup(step - self.warmup_steps, total_steps)
+        warmup = self._warmup(total_steps)
+        if step < warmup:
+            return (step + 1) / warmup
+        return self._after_warmup(step - warmup, total_steps)
+
+    def _warmup(self, total_steps: int) -> int:
+        if not self.warmup_ratio:
+            return self.warmup_steps
+        return math.ceil(round(self.warmup_ratio * total_steps, 6))  # 0.07 * 100 is just over 7.
 
     def _after_warmup(self, step: int, total_steps: int) -> float:
         return 1.0
@@ -60,7 +73,7 @@ class Linear(Constant):
         return self.min_ratio + (1 - self.min_ratio) * self._height(step, total_steps)
 
     def _progress(self, step: int, total_steps: int) -> float:
-        return min(1.0, step / max(1, total_steps - self.warmup_steps))
+        return min(1.0, step / max(1, total_steps - self._warmup(total_steps)))
 
     def _height(self, step: int, total_steps: int) -> float:
         return 1 - self._progress(step, total_steps)
@@ -103,7 +116,8 @@ class WarmupStableDecay(Linear):
 
     def _height(self, step: int, total_steps: int) -> float:
         length = self.decay_steps or max(1, total_steps // 10)
-        progress = min(1.0, max(0.0, 1 - (total_steps - self.warmup_steps - step) / length))
+        steps_left = total_steps - self._warmup(total_steps) - step
+        progress = min(1.0, max(0.0, 1 - steps_left / length))
         if self.decay == "cosine":
             return _half_cosine(progress)
         return 1 - (math.sqrt(progress) if self.decay == "sqrt" else progress)
@@ -181,6 +195,8 @@ class ScheduleRecipe:
     _options: dict[str, Any]
     _factor: Factor | None
     """None for a subclass of LRScheduler."""
+    interval: Interval | None
+    """None if the config does not say."""
     _node: Node
 
     @classmethod
@@ -190,16 +206,22 @@ class ScheduleRecipe:
         if isinstance(use.value, Text) and use.value.text in lr_scheduler.__all__:
             raise use.error(f"write torch.optim.lr_scheduler:{use.value.text}.")
         found, rest = locate(use, BUILT_IN), node.without("use")
+        interval: Interval | None = None
         target = found.target
+        if not _takes(target, "interval"):  # Otherwise the option is the schedule's own.
+            rest = rest.without("interval")
+            if not node.child("interval").is_null:
+                interval = options.read(node.child("interval"), Interval)  # type: ignore[arg-type]
         if isinstance(target, type) and issubclass(target, ReduceLROnPlateau):
             raise use.error(NO_PLATEAU)
         if isinstance(target, type) and issubclass(target, LRScheduler):
-            return cls(found.use, target, options.read_arguments(rest, target, skip=1), None, node)
+            given = options.read_arguments(rest, target, skip=1)
+            return cls(found.use, target, given, None, interval, node)
         if attrs.has(target) and callable(factor := options.read(rest, target)):
-            return cls(found.use, target, plain_options(factor, rest), factor, node)
+            return cls(found.use, target, plain_options(factor, rest), factor, interval, node)
         if inspect.isfunction(target) and len(inspect.signature(target).parameters) >= 2:
             given = options.read_arguments(rest, target, skip=2)
-            return cls(found.use, target, given, functools.partial(target, **given), node)
+            return cls(found.use, target, given, functools.partial(target, **given), interval, node)
         raise use.error(
             f"{found.use} is no schedule. Name an LRScheduler, or a function or callable attrs "
             "class that takes (step, total_steps) and returns a multiplier on the rate."
@@ -207,36 +229,63 @@ class ScheduleRecipe:
 
     def defaults(self) -> dict[str, Any]:
         parameters = inspect.signature(self._target).parameters.values()
-        return plain_options({p.name: p.default for p in parameters})
+        return {"interval": "step"} | plain_options({p.name: p.default for p in parameters})
 
     def resolved(self) -> dict[str, Any]:
-        return {"use": self.use, **plain_options(self._options)}
+        interval = {} if self.interval is None else {"interval": self.interval}
+        return {"use": self.use, **plain_options(self._options), **interval}
+
+    @property
+    def has_only_interval(self) -> bool:
+        return self.interval is not None and len(self._node.entries()) == 1
 
     @property
     def follows_total(self) -> bool:
         """Whether the rates can depend on the run's length. A function is always handed it."""
         if self._factor is None:
-            return "total_steps" in inspect.signature(self._target).parameters
-        return bool(getattr(self._target, "needs_total", True))
+            return _takes(self._target, "total_steps")
+        return self._needs_total or not hasattr(self._target, "needs_total")
 
-    def check_total(self, total_steps: int | None) -> None:
-        if total_steps is None and getattr(self._target, "needs_total", False):
+    @property
+    def _needs_total(self) -> bool:
+        has_ratio = isinstance(self._factor, Constant) and self._factor.warmup_ratio > 0
+        return has_ratio or bool(getattr(self._target, "needs_total", False))
+
+    def clock(self, progress: Progress) -> Clock:
+        return Clock(progress, self.interval or "step")
+
+    def check_total(self, clock: Clock) -> None:
+        total, unit = clock.total(), clock.interval
+        if total is None and self._needs_total:
             raise self._node.error(
-                f"'{self.use}' must know the run's length, and the data has none. Set train.steps."
+                f"'{self.use}' must know the run's length, and the data has none. "
+                f"Set train.{unit}s."
+            )
+        warmup = self._factor.warmup_steps if isinstance(self._factor, Constant) else 0
+        if unit == "epoch" and total is not None and warmup > total:
+            raise self._node.child("warmup_steps").error(
+                f"with `interval: epoch` this counts epochs, and the run has only {total}. "
+                "Give the warm-up in epochs, or as warmup_ratio."
             )
 
-    def build(self, optimizer: Optimizer, total_steps: Callable[[], int | None]) -> LRScheduler:
+    def build(self, optimizer: Optimizer, clock: Clock) -> LRScheduler:
         if (factor := self._factor) is None:
-            return self._build_class(optimizer, total_steps())
-        return FactorScheduler(optimizer, factor, total_steps)
+            return self._build_class(optimizer, clock)
+        return FactorScheduler(optimizer, factor, clock.total)
 
-    def _build_class(self, optimizer: Optimizer, total_steps: int | None) -> LRScheduler:
+    def _build_class(self, optimizer: Optimizer, clock: Clock) -> LRScheduler:
         given = self._options
-        takes_total = "total_steps" in inspect.signature(self._target).parameters
-        if takes_total and given.get("total_steps") is None and given.get("epochs") is None:
-            given = given | {"total_steps": total_steps}
+        if self.follows_total and given.get("total_steps") is None and given.get("epochs") is None:
+            given = given | {"total_steps": clock.total()}
         try:
             scheduler: LRScheduler = self._target(optimizer, **given)
         except ValueError as error:
             raise self._node.error(f"{self.use} refuses these options: {error}") from error
         return scheduler
+
+
+def _takes(target: Any, name: str) -> bool:
+    try:
+        return name in inspect.signature(target).parameters
+    except (TypeError, ValueError):  # It has no signature, and will be refused as no schedule.
+        return False

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from hookloop._optim.clock import Clock
 from hookloop._optim.schedules import FactorScheduler
 
 logger = logging.getLogger("hookloop")
@@ -18,13 +19,17 @@ class Joining(NamedTuple):
     """When a group was added in mid-run, and the base rate that its rate then amounted to."""
 
     step: int
+    """The schedule's own count, which is the epoch with `interval: epoch`."""
     base: float
 
 
 class Schedule:
     """Owns one optimizer's scheduler, the rates as it left them, and when groups were added."""
 
-    def __init__(self, optimizer: Optimizer, scheduler: LRScheduler | None, *, speaks: bool):
+    def __init__(
+        self, optimizer: Optimizer, scheduler: LRScheduler | None, clock: Clock, *, speaks: bool
+    ):
+        self.clock = clock
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.joinings: list[Joining] = []
@@ -55,20 +60,31 @@ class Schedule:
         pairs = enumerate(zip(self._marks(), self._left, strict=False))
         return [index for index, (now, then) in pairs if now[0] != then[0] and now[1] == then[1]]
 
-    def advance(self, step: int, *, updated: bool) -> None:
-        """Moves on from the rates of the update that came after `step` steps."""
+    def end_step(self, *, updated: bool) -> None:
+        """Moves on from the rates that this step's update has used."""
         if self.scheduler is None:
             return
-        groups = self.optimizer.param_groups
-        if self._marks() != self._left:
-            self._take_written_rates()
-        for group in groups[self._built_groups + len(self.joinings) :]:
-            self._take_new_group(group, step)
-        if updated:
+        self._take_changes()
+        if self.clock.interval == "epoch":
+            if isinstance(self.scheduler, FactorScheduler):  # A base rate may have changed.
+                self.scheduler.seek(self.clock.now())
+        elif updated:
             self.scheduler.step()
         else:
             _step_quietly(self.scheduler)
         self._left = self._marks()
+
+    def end_epoch(self) -> None:
+        if self.scheduler is not None and self.clock.interval == "epoch":
+            self._take_changes()
+            _step_quietly(self.scheduler)
+            self._left = self._marks()
+
+    def _take_changes(self) -> None:
+        if self._marks() != self._left:
+            self._take_written_rates()
+        for group in self.optimizer.param_groups[self._built_groups + len(self.joinings) :]:
+            self._take_new_group(group)
 
     def _take_written_rates(self) -> None:
         for index in self.written():
@@ -82,9 +98,9 @@ class Schedule:
                     "hand, declare no schedule."
                 )
 
-    def _take_new_group(self, group: dict[str, Any], step: int) -> None:
+    def _take_new_group(self, group: dict[str, Any]) -> None:
         """A rate given in mid-run is the group's rate now, as it is under torch's schedulers."""
-        scheduler, rate = self.scheduler, group["lr"]
+        scheduler, rate, step = self.scheduler, group["lr"], self.clock.now()
         if not isinstance(scheduler, FactorScheduler):
             self.joinings.append(Joining(step, float(rate) / (self._share_of_base() or 1.0)))
             return
@@ -111,8 +127,9 @@ class Schedule:
             self._warned.add(message)
             logger.warning(message)
 
-    def lay_out(self, steps: int) -> None:
-        """Takes a scheduler that is as it was built to where it would be after `steps` steps."""
+    def lay_out(self) -> None:
+        """Takes a scheduler that is as it was built to where the run stands."""
+        steps = self.clock.now()
         if isinstance(self.scheduler, FactorScheduler):
             self.scheduler.seek(steps)
         elif self.scheduler is not None:

@@ -16,7 +16,7 @@ class Muon(torch.optim.Muon):
     """
 
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
@@ -27,7 +27,7 @@ class Muon(torch.optim.Muon):
         whole.grad = _gathered(parameter.grad)
         plain = torch.optim.Muon([group | {"params": [whole]}])
         plain.state[whole] = {key: _gathered(each) for key, each in self.state[parameter].items()}
-        plain.step()  # type: ignore[no-untyped-call]
+        plain.step()
         parameter.copy_(_sharded_like(parameter, whole))
         state = plain.state[whole].items()
         self.state[parameter] = {key: _sharded_like(parameter, each) for key, each in state}

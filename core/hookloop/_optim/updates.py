@@ -45,9 +45,9 @@ class Updates:
         self.current.begin()
         return self.current
 
-    def finish_step(self, step: int) -> None:
+    def finish_step(self) -> None:
         """The schedules advance once a step, whichever optimizers have been stepped in it."""
-        self.result.applied = self.rates.advance(step)
+        self.result.applied = self.rates.end_step()
         if not self.result.applied:
             self._metrics.add_skipped_step()
 
