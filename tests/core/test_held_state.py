@@ -177,3 +177,26 @@ def test_they_are_not_named_once_the_task_saves_them(caplog):
                 getattr(self, name).load_state_dict(state[name])
 
     assert_resumes_exactly(Saving, caplog)
+
+
+class HooksOnce(Regression):
+    done = False
+
+    @hookimpl
+    def on_epoch_start(self, run):
+        if not self.done:
+            self.done = True
+            run.model.register_forward_hook(lambda module, inputs, output: output * 2)
+
+
+def test_a_flag_does_not_keep_a_hook_from_being_added_again(caplog):
+    launch("run", HooksOnce(), pause=5)
+    assert torch.equal(weights(launch("run", HooksOnce())), weights(launch("whole", HooksOnce())))
+    assert not warnings_in(caplog)
+
+
+def test_a_hook_that_is_missing_for_the_rest_of_the_epoch_is_named(caplog):
+    for pause in (7, None):
+        launch("run", HooksOnce(), pause)
+    (warning,) = warnings_in(caplog)
+    assert warning.startswith("model._forward_hooks")

@@ -20,6 +20,8 @@ logger = logging.getLogger("hookloop")
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 """These hold a module's weights, hooks and mode, which are saved elsewhere or not at all."""
+_WIRING = ("_modules", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+"""No checkpoint holds what an event does to these, so they are watched in order to warn."""
 
 Key = tuple[str, str]
 """The path of an object, and the name of its attribute."""
@@ -95,13 +97,19 @@ class EpochAttributes:
         rows = decode(state.get("changed", []))
         values = self._values() if rows else {}
         unsaved = {path for path, _, _, value, replaced in rows if replaced and is_other(value)}
+        # A flag may say that such a change has been made, and would keep it from being made again.
+        keeps_flags = not any(
+            is_other(value) and path.partition(".")[0] in ("model", "data")
+            for path, _, _, value, _ in rows
+        )
         for path, name, as_built, value, is_replaced in rows:
             self._changed.add(key := (path, name))
             if is_replaced:
                 self._replaced.add(key)
             now = self._as_built.get(key, ABSENT)
-            if path in unsaved or is_other(value):
-                self._lost[key] = Observation(values.get(key, ABSENT))
+            if path in unsaved or is_other(value) or (type(value) is bool and not keeps_flags):
+                if is_other(value) or not equal(now, value):
+                    self._lost[key] = Observation(values.get(key, ABSENT))
             # One that is built differently has been changed by the user, and keeps its new value.
             # A launch in the same process may have been handed the object with the saved value.
             elif equal(now, as_built) or equal(now, value):
@@ -165,4 +173,5 @@ def _unsaved_attributes(holder: object) -> dict[str, Any]:
     if not isinstance(holder, nn.Module):
         return found
     buffers = {name: holder._buffers.get(name) for name in holder._non_persistent_buffers_set}
-    return {name: value for name, value in found.items() if name not in _OF_EVERY_MODULE} | buffers
+    wiring = {name: found[name] for name in _WIRING if found.get(name)}
+    return {k: v for k, v in found.items() if k not in _OF_EVERY_MODULE} | buffers | wiring
