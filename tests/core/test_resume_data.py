@@ -4,6 +4,7 @@ import functools
 import json
 import logging
 import random
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -449,3 +450,46 @@ def test_the_same_dataset_may_be_passed_again_after_its_length_has_changed():
         launch("broken", data, stop, sections=COSINE)
     run, _ = launch("broken", Growing(), sections=COSINE)
     assert outcome(run) == outcome(unbroken)
+
+
+class LoadsOnFirstUse(IterableDataset):
+    def __init__(self):
+        self.size, self.samples = 0, None
+
+    def __iter__(self):
+        if not self.size:
+            self.size, self.samples = 6, list(SIX)
+        return iter(self.samples)
+
+
+class LoadsShards(IterableDataset):
+    def __init__(self):
+        self.shard, self.samples = 0, torch.arange(6)
+
+    def set_epoch(self, epoch):
+        if self.shard != min(epoch, 1):
+            self.shard, self.samples = 1, torch.arange(6, 12)
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
+@pytest.mark.parametrize("stream", [LoadsOnFirstUse, LoadsShards])
+def test_a_number_that_says_what_is_loaded_is_not_restored(stream, caplog):
+    assert_resumes(lambda: {"data": stream()}, caplog)
+
+
+@pytest.mark.parametrize("kind", [list, torch.stack])
+def test_samples_that_the_data_has_let_go_of_are_freed(kind):
+    def load(data):
+        data.samples = kind([torch.tensor(n) for n in SIX])
+
+    data = Reshuffled(load)
+    load(data)
+    first, is_freed = weakref.ref(data.samples[0] if kind is list else data.samples), []
+    watcher = plugin(on_train_end=lambda: is_freed.append(first() is None))
+    task = hookloop.Task(
+        model=lambda: nn.Linear(1, 1), train=data, loss=lambda model, _: model.weight.sum()
+    )
+    train(task, watcher, epochs=2)
+    assert is_freed == [True]

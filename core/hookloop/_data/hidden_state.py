@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from hookloop._data.contents import Contents, Part
-from hookloop._data.generators import generator_from
+from hookloop._data.generators import generator_from, is_own_generator
 from hookloop._data.shuffled import WatchedArray, WatchedList, assign, holds_rows, value_now
+from hookloop._model.search import attributes_of, mark_of
 
 logger = logging.getLogger("hookloop")
 
@@ -46,6 +47,7 @@ class HiddenState:
         }
         self._arrays = {p.path: (p, copy.deepcopy(p.value)) for p in orders if _is_index_array(p)}
         self._rows = [WatchedArray(part) for part in samples if holds_rows(part.value)]
+        self._beside = {id(part.owner): _marks(part.owner) for part in self._counters.values()}
         self._has_warned = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -56,17 +58,14 @@ class HiddenState:
             is_beside = any(part.owner is items.part.owner for part in shuffled)
             if (_is_order(items.part) or not is_beside) and (order := items.order()) is not None:
                 orders[path] = order
-                reordered.add(id(items.part.owner))
+                reordered.add((id(items.part.owner), items.part.name))
         for path, (part, array) in self._arrays.items():
             if _are_alike(value := value_now(part), array) and (value != array).any():
                 orders[path] = copy.deepcopy(value)
-                reordered.add(id(part.owner))
+                reordered.add((id(part.owner), part.name))
         for path, part in self._counters.items():
-            # A dataset's number may say what it has loaded, so it counts only beside an order.
-            counts = _steers_order(part) or (
-                id(part.owner) in reordered and _NAMES_A_PASS.search(part.name)
-            )
-            if counts and type(value := value_now(part)) is int and value != part.value:
+            value = value_now(part)
+            if type(value) is int and value != part.value and self._counts(part, reordered):
                 counters[path] = value
         return {
             "generators": self._contents.generators().states(),
@@ -78,11 +77,19 @@ class HiddenState:
             "lost": [part.path for part in shuffled if not self._is_redrawn(part)],
         }
 
+    def _counts(self, part: Part, reordered: set[tuple[int, str]]) -> bool:
+        """Whether a number is to be restored. One that says what has been loaded must not be."""
+        key, names_a_pass = id(part.owner), bool(_NAMES_A_PASS.search(part.name))
+        if not _steers_order(part):
+            return names_a_pass and any(owner == key for owner, _ in reordered)
+        loaded = _marks(part.owner).items() - self._beside[key].items()
+        return names_a_pass or all((key, name) in reordered for name, _ in loaded)
+
     def _is_redrawn(self, part: Part) -> bool:
         """Whether the owner still has these rows as they were, to draw each order from."""
         others = [each for each in self._rows if each.part.owner is part.owner]
         return any(
-            each.part.value.shape == part.value.shape and not each.is_shuffled() for each in others
+            each.shape == value_now(part).shape and not each.is_shuffled() for each in others
         )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -133,6 +140,15 @@ def _steers_order(part: Part) -> bool:
         return True
     is_loader = part.path == f"loader.{part.name}"
     return is_loader and type(part.owner) is not DataLoader
+
+
+def _marks(owner: object) -> dict[str, object]:
+    """A mark of each attribute that can hold what the owner has loaded."""
+    return {
+        name: (id(value), mark_of(value))
+        for name, value in attributes_of(owner).items()
+        if not isinstance(value, int | float | str | None) and not is_own_generator(value)
+    }
 
 
 def _follows_epoch(owner: object) -> bool:

@@ -31,7 +31,14 @@ class WatchedList:
     def order(self) -> np.ndarray | None:
         """Each item's place as built. None unless the list has the same items in another order."""
         items = value_now(self.part)
-        return _permutation(self._first, items) if type(items) is list else None
+        if type(items) is list and _are_identical(self._first, items):
+            return None
+        order = _permutation(self._first, items) if type(items) is list else None
+        if order is None and self.part.owner is not None and self.is_replaced:
+            # The data has loaded other samples, and the first ones must not be kept in memory.
+            _AS_FIRST_SEEN.get(id(self.part.owner), {}).pop(self.part.name, None)
+            self.part, self._first = self.part._replace(value=None), []
+        return order
 
     @property
     def is_replaced(self) -> bool:
@@ -54,15 +61,16 @@ class WatchedArray:
     """Owns a mark of one array of samples, which is too large to copy."""
 
     def __init__(self, part: Part) -> None:
-        self.part = part
+        self.part, self.shape = part._replace(value=None), part.value.shape
+        self._first = weakref.ref(part.value)
         self._mark, self._total = mark_of(part.value), _total(part.value)
 
     def is_shuffled(self) -> bool:
         """Whether it seems to have the same rows in another order."""
-        first, now = self.part.value, value_now(self.part)
-        if now is first and mark_of(now) == self._mark:
+        now = value_now(self.part)
+        if now is self._first() and mark_of(now) == self._mark:
             return False
-        is_alike = holds_rows(now) and now.shape == first.shape
+        is_alike = holds_rows(now) and now.shape == self.shape
         return is_alike and math.isclose(_total(now), self._total, abs_tol=1e-9)
 
 
@@ -96,8 +104,12 @@ def _as_first_seen(part: Part) -> list[Any]:
     return known[part.name]
 
 
+def _are_identical(first: list[Any], items: list[Any]) -> bool:
+    return len(first) == len(items) and all(map(operator.is_, first, items))
+
+
 def _permutation(first: list[Any], items: list[Any]) -> np.ndarray | None:
-    if len(first) != len(items) or all(map(operator.is_, first, items)):
+    if len(first) != len(items) or _are_identical(first, items):
         return None
     places = {id(item): place for place, item in enumerate(first)}
     order = np.array([places.get(id(item), -1) for item in items], np.int64)
