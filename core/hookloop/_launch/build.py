@@ -228,7 +228,14 @@ class Builder:
             schedules.append(Schedule(optimizer, scheduler, clock, speaks=speaks))
         if speaks and self._recipe.schedule.interval is None:
             warn_if_meant_for_epochs([each.scheduler for each in schedules], own.position)
-        mistakes = Mistakes(model, optimizers, self._recipe.registry.instances, speaks=speaks)
+        result = own.setup.update
+        mistakes = Mistakes(
+            model,
+            optimizers,
+            self._recipe.registry.instances,
+            lambda: result.is_stepping,
+            speaks=speaks,
+        )
         self._at_end(mistakes.close)
         options, steered = (
             self._recipe.config.train,
@@ -238,7 +245,7 @@ class Builder:
             options=options,
             optimizers=optimizers,
             rates=Rates(schedules, own.setup.named),
-            result=own.setup.update,
+            result=result,
             buffers=Buffers(model) if steered or options.skip_nonfinite else None,
             backward=lambda loss: hooks.backward(loss=loss),
             optimizer_step=functools.partial(events.fire, "optimizer_step"),

@@ -23,7 +23,7 @@ class Closure:
     _position: Position
 
     def is_available(self) -> bool:
-        return self._updates.current.is_stepping
+        return self._updates.result.is_stepping
 
     def __call__(self) -> float:
         """Returns the loss at the current weights, and leaves its clipped gradient."""

@@ -27,10 +27,10 @@ def keep(value: Tensor | float) -> Tensor | float:
 def read_all(kept: Sequence[Tensor | float]) -> list[float]:
     """Floats and floating-point scalars, in one transfer for each device."""
     values: list[Any] = list(kept)
-    by_device: dict[torch.device, list[int]] = {}
+    by_device: dict[int, list[int]] = {}
     for index, value in enumerate(values):
-        if type(value) is not float:
-            by_device.setdefault(value.device, []).append(index)
+        if type(value) is not float:  # The device's number is quicker to get than the device.
+            by_device.setdefault(value.get_device(), []).append(index)
     for indices in by_device.values():
         read = torch.stack([values[index] for index in indices]).tolist()
         for index, number in zip(indices, read, strict=True):
@@ -63,7 +63,9 @@ class Sums:
         self._committed = 0
 
     def add(self, name: str, value: Tensor | float, weight: Tensor | float = 1.0) -> None:
-        self._waiting.append((name, keep(value), keep(weight)))
+        if type(value) is not float:
+            value = keep(value)
+        self._waiting.append((name, value, weight if type(weight) is float else keep(weight)))
 
     def commit(self) -> None:
         """Makes the terms that have been added final, so that `roll_back` keeps them."""

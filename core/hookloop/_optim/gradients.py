@@ -171,7 +171,7 @@ def _norms(gradients: Sequence[Tensor]) -> list[Tensor]:
     kinds: dict[Any, list[Tensor]] = defaultdict(list)
     for gradient in gradients:
         dense = gradient.coalesce().values() if gradient.is_sparse else gradient
-        kinds[dense.device, dense.dtype].append(dense)
+        kinds[dense.get_device(), dense.dtype].append(dense)
     norms: list[Tensor] = []
     for (_, dtype), group in kinds.items():
         norms += torch._foreach_norm(group, 2, torch.float32 if dtype in _HALF else None)

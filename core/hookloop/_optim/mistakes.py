@@ -28,6 +28,7 @@ class Mistakes:
         model: nn.Module,
         optimizers: Sequence[Optimizer],
         plugins: Mapping[str, object],
+        is_stepping: Callable[[], bool],
         *,
         speaks: bool,
     ) -> None:
@@ -35,7 +36,7 @@ class Mistakes:
         self._updates = 0
         self._untrained = _UntrainedParameters(model, optimizers, plugins, speaks=speaks)
         self._in_eval_mode = _left_in_eval_mode(model, "") if speaks else {}
-        self._stray_steps = _StraySteps(optimizers)
+        self._stray_steps = _StraySteps(optimizers, is_stepping)
 
     def begin_update(self) -> None:
         self._updates += 1
@@ -47,9 +48,6 @@ class Mistakes:
     def look_at(self, loss: object) -> None:
         if isinstance(loss, Tensor):
             self._untrained.look_at(loss)
-
-    def expecting_step(self, step_optimizers: Callable[[], object]) -> None:
-        self._stray_steps.expecting(step_optimizers)
 
     def check_between_steps(self) -> None:
         self._untrained.check()
@@ -115,23 +113,17 @@ class _UntrainedParameters:
 class _StraySteps:
     """Owns a hook on each optimizer's `step`, for as long as the launch lasts."""
 
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._expected = self._warned = False
+    def __init__(self, optimizers: Sequence[Optimizer], is_stepping: Callable[[], bool]) -> None:
+        self._is_stepping = is_stepping
+        self._warned = False
         self._handles = [
             optimizer.register_step_pre_hook(self._check)
             for optimizer in optimizers
             if hasattr(optimizer, "_optimizer_step_pre_hooks")  # A wrapper may be no Optimizer.
         ]
 
-    def expecting(self, step_optimizers: Callable[[], object]) -> None:
-        self._expected = True
-        try:
-            step_optimizers()
-        finally:
-            self._expected = False
-
     def _check(self, optimizer: Optimizer, *_: object) -> None:
-        if not self._expected and not self._warned:
+        if not self._is_stepping() and not self._warned:
             self._warned = True
             logger.warning(
                 "%s.step() was called outside optimizer_step. That update is not weighted, summed "

@@ -32,6 +32,8 @@ class UpdateResult:
     grad_norm: float | None = None
     loss_scale: float = 1.0
     applied: bool = False
+    is_stepping: bool = False
+    """Whether the optimizers are taking their step."""
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -64,8 +66,6 @@ class Update:
 
     def __init__(self, name: str | None, optimizers: Sequence[Optimizer], shared: Shared) -> None:
         self.result = shared.result
-        self.is_stepping = False
-        """Whether the optimizers are taking their step."""
         self._label = "" if name is None else f", update '{name}'"
         self._optimizers = optimizers
         self._shared = shared
@@ -155,11 +155,11 @@ class Update:
             shared.reduction.share_buffers()
 
     def _step(self) -> None:
-        self.is_stepping = True
+        self.result.is_stepping = True
         try:
-            self._shared.mistakes.expecting_step(self._shared.optimizer_step)
+            self._shared.optimizer_step()
         finally:
-            self.is_stepping = False
+            self.result.is_stepping = False
 
     def reduce_again(self, step: int) -> float | None:
         """Ends a recomputation, and returns its loss. None asks for another at a lower scale."""
