@@ -147,7 +147,8 @@ def build_optimizer(
 ) -> Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer | Sequence[Optimizer]]:
     """Returns the optimizer, or several over different parameters, which then step together.
 
-    `model` is the user's module, on the device. The default follows the `optimizer` section.
+    A mapping names the optimizers, so that `train_step` can update them in turn. `model` is the
+    user's module, on the device. The default follows the `optimizer` section.
     """
 
 
