@@ -1,12 +1,16 @@
 """The sample configs that bring their own task. Those of a plugin's task are tested with it."""
 
+import io
 import itertools
 import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import hookloop
 from hookloop._cli.main import main
@@ -56,6 +60,18 @@ def test_two_ranks_train_as_one_does():
     last = rows("runs/two-ranks")[-1]
     assert last["count/samples"] == 2 * 1197
     assert last["test/loss"] == pytest.approx(alone.metrics["test/loss"], abs=1e-4)
+
+
+def test_the_gans_images_reach_tensorboard_and_draw_near_to_digits():
+    run = train("gan", "train.steps=400", "eval.every=400")
+    [shown] = EventAccumulator("runs/gan/tensorboard").Reload().Images("val/digits/image")
+    sheet = np.array(Image.open(io.BytesIO(shown.encoded_image_string)).convert("L")) / 255
+    drawn = torch.tensor(sheet).view(8, 10, 8, 10)[:, 1:9, :, 1:9].transpose(1, 2).reshape(64, 64)
+    real = run.plugins["task"].build_dataset("train").tensors[0]
+    distances, nearest = torch.cdist(drawn.float(), real).min(1)
+    shuffled = real[:64, torch.randperm(64, generator=torch.Generator().manual_seed(0))]
+    assert distances.mean() < 0.6 * torch.cdist(shuffled, real).min(1).values.mean()
+    assert len(nearest.unique()) > 5  # A generator that has collapsed draws one or two.
 
 
 def transcribe(model, utterance, letters):
