@@ -267,6 +267,8 @@ class Run:
         """Adds to a counter, logged as `count/NAME`. It is ignored in evaluation.
 
         Counters are summed over ranks and survive restarts. `tokens` and `flops` feed throughput.
+        A step's updates go over the same samples, so a counter counts only in the first of them
+        that adds to it. The exception is `flops`, which counts in all.
         """
         check_scalar(name, n)
         if name in ("samples", "skipped_steps"):

@@ -79,7 +79,7 @@ class Metrics:
             self._window.add(name, mean.value, mean.weight, source)
 
     def count(self, name: str, amount: Tensor | float) -> None:
-        update = self._update
+        update = None if name == "flops" else self._update  # Each update does its own arithmetic.
         is_repeat = update is not None and self._counted_in.setdefault(name, update) is not update
         if self._split is None and not self._muted and not is_repeat:
             self._counters.add(name, amount)

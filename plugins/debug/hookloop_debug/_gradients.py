@@ -1,15 +1,17 @@
 """A step's gradients, measured on the device now and read later."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from hookloop import Run
 from hookloop.kit import is_sharded, local_shard
-from hookloop_debug._text import join_first
+from hookloop_debug._text import join_first, naming, step_name
 
 _LARGEST = 5
 
@@ -27,8 +29,11 @@ class GradientStats:
 
     @classmethod
     @torch.no_grad()
-    def take(cls, run: Run, *, overflow: bool) -> "GradientStats":
+    def take(cls, run: Run, update: str | None, *, overflow: bool) -> "GradientStats":
         parameters = dict(run.model.named_parameters())
+        if update is not None:
+            own = parameters_of(run.model, run.optimizers)
+            parameters = {name: parameters[name] for name in own}
         found = {name: p.grad for name, p in parameters.items() if p.grad is not None}
         sharded = any(map(is_sharded, parameters.values()))
         rows = [torch.zeros(0, 3, device=run.device)]
@@ -39,6 +44,7 @@ class GradientStats:
         limit, norm = run.config.train.clip_norm, run.grad_norm
         facts = {
             "step": run.step + 1,
+            **naming(update),
             "loss": run.loss,
             "norm": norm,
             "clip_ratio": None if limit is None or norm is None else norm / limit,
@@ -48,6 +54,13 @@ class GradientStats:
             "frozen": len(parameters) - len(trainable),
         }
         return cls(facts, {name: g.numel() for name, g in found.items()}, torch.cat(rows), sharded)
+
+
+def parameters_of(model: nn.Module, optimizers: Sequence[Optimizer]) -> list[str]:
+    """The names of the model's parameters that these optimizers hold."""
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    held = {id(parameter) for group in groups for parameter in group["params"]}
+    return [name for name, parameter in model.named_parameters() if id(parameter) in held]
 
 
 def _sums(gradient: Tensor, *, counts: bool) -> Tensor:
@@ -103,4 +116,4 @@ def summary(report: dict[str, Any]) -> str:
         parts.append("fp16 overflow, which lowers the loss scale")
     elif report["nonfinite"]:
         parts.append(f"non-finite in {join_first(report['nonfinite'])}")
-    return f"gradient of step {report['step']}: {'; '.join(parts)}"
+    return f"gradient of {step_name(report['step'], report.get('update'))}: {'; '.join(parts)}"

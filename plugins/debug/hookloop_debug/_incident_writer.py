@@ -14,10 +14,11 @@ from torch.nn.parameter import is_lazy
 from hookloop import Run
 from hookloop.kit import atomic_replace, is_sharded, local_shard, printable
 from hookloop_debug import _storage
+from hookloop_debug._gradients import parameters_of
 from hookloop_debug._incidents import HOME, folders
 from hookloop_debug._nested import fields
 from hookloop_debug._step_recorder import StepRecorder
-from hookloop_debug._text import as_json, error_summary, join_first, logger
+from hookloop_debug._text import as_json, error_summary, join_first, logger, naming, step_name
 from hookloop_debug._tracer import package_of
 
 if TYPE_CHECKING:
@@ -32,12 +33,12 @@ class IncidentWriter:
         # Every rank counts the earlier incidents before the first step, so that all ranks give a
         # new one the same folder.
         self._earlier = max((number for number, _ in folders(run.dir).values()), default=0)
-        self._written, self._kept_step = 0, -1
-        self._nonfinite = -1, ""
+        self._written, self._kept = 0, (-1, 0)
+        self._nonfinite = (-1, 0), ""
 
     def note_nonfinite(self, summary: str) -> None:
         """Keeps a step whose loss or gradient is not finite. Every rank calls it in that step."""
-        self._nonfinite = self._run.step, summary
+        self._nonfinite = self._recorder.place, summary
         # A run that skips a thousand such steps must not write its weights a thousand times.
         if self._written < self._options.keep_incidents:
             self._keep({"summary": summary})
@@ -46,10 +47,10 @@ class IncidentWriter:
             self._run.all_gather(None)
 
     def note_error(self, error: Exception, phase: str) -> None:
-        step, summary = self._nonfinite
-        if not self._options.keep_incidents or self._kept_step == self._run.step:
+        place, summary = self._nonfinite
+        if not self._options.keep_incidents or self._kept == self._recorder.place:
             return
-        if step == self._run.step and isinstance(error, FloatingPointError):
+        if place == self._recorder.place and isinstance(error, FloatingPointError):
             self._keep({"summary": summary})
         # When another rank's failure ends this one, core raises the error. This rank then adds its
         # part, if the other rank has begun an incident.
@@ -63,19 +64,18 @@ class IncidentWriter:
 
     def _keep(self, cause: dict[str, str]) -> None:
         run, folder = self._run, self._next_folder()
-        self._written, self._kept_step = self._written + 1, run.step
+        self._written, self._kept = self._written + 1, self._recorder.place
+        step = step_name(run.step + 1, self._recorder.update)
         if not run.holds_dir():
             return
         try:
             self._write(folder, cause)
         except Exception as error:  # a full disk or a broken device must not hide the real cause
-            logger.warning(
-                "step %d cannot be kept: %s", run.step + 1, printable(error_summary(error))
-            )
+            logger.warning("%s cannot be kept: %s", step, printable(error_summary(error)))
         else:
             if run.rank == 0 or "phase" in cause:
                 command = f"hookloop replay {shlex.quote(str(folder))}"
-                logger.warning("step %d is kept. To find the cause: %s", run.step + 1, command)
+                logger.warning("%s is kept. To find the cause: %s", step, command)
 
     def _write(self, folder: Path, cause: dict[str, str]) -> None:
         run, recorder, declared = self._run, self._recorder, self._run.config.to_dict()
@@ -98,6 +98,9 @@ class IncidentWriter:
             "trainable": {name: p.requires_grad for name, p in run.model.named_parameters()},
             "states": {name: state for name, state in states.items() if name not in not_kept},
         }
+        if recorder.update is not None:
+            step |= naming(recorder.update)
+            step["updated"] = parameters_of(run.model, recorder.optimizers)
         lost = _storage.save(folder / f"rank-{run.rank}.safetensors", step, run.device)
 
         weights = {
@@ -121,6 +124,7 @@ class IncidentWriter:
         facts = {
             **cause,
             "step": run.step + 1,
+            **naming(recorder.update),
             "epoch": run.epoch,
             "rank": run.rank,
             "world_size": run.world_size,

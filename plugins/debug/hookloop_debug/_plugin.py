@@ -14,7 +14,7 @@ from hookloop_debug._data import DebugHookSpecs
 from hookloop_debug._fields import Fields
 from hookloop_debug._incident_writer import IncidentWriter
 from hookloop_debug._reports import ReportWriter
-from hookloop_debug._spikes import STRIDE, SpikeDetector
+from hookloop_debug._spikes import STRIDE, SpikeDetectors
 from hookloop_debug._step_recorder import StepRecorder
 
 _NO_MATHS = {"maths": False}
@@ -53,13 +53,13 @@ class Debug:
     spike_threshold: float = attrs.field(default=8.0, validator=gt(0))
     """A spike is this many interquartile ranges above the window's median."""
     skip_spikes: bool = False
-    """Apply no update in a step that has a spike. This changes the training."""
+    """Do not apply an update that has a spike. This changes the training."""
     keep_incidents: int = attrs.field(default=3, validator=ge(0), metadata=_NO_MATHS)
     """The failed steps to keep for `hookloop replay`, each with a copy of the weights."""
     verbose: bool = attrs.field(default=False, metadata=_NO_MATHS)
     """Print every report. Default: only the first few. The files in `debug/` always have all."""
 
-    _spike_detector: SpikeDetector = attrs.field(init=False, repr=False)
+    _spike_detectors: SpikeDetectors = attrs.field(init=False, repr=False)
     _recorder: StepRecorder = attrs.field(init=False, repr=False)
     _reports: ReportWriter = attrs.field(init=False, repr=False)
     _incident_writer: IncidentWriter = attrs.field(init=False, repr=False)
@@ -75,7 +75,7 @@ class Debug:
 
     @hookimpl
     def on_run_start(self) -> None:
-        self._spike_detector = SpikeDetector(self.spike_window, self.spike_threshold)
+        self._spike_detectors = SpikeDetectors(self.spike_window, self.spike_threshold)
 
     @hookimpl(trylast=True)
     def on_train_start(self, run: Run) -> None:
@@ -85,36 +85,35 @@ class Debug:
         self._training = True
 
     @hookimpl(trylast=True)  # to see the batch that the forward pass will
-    def on_batch_start(self, run: Run, batch: Any) -> None:
-        self._recorder.add(run, batch)
-        if self._reports.batches_due:
+    def on_batch_start(self, run: Run, batch: Any, update: str | None) -> None:
+        self._recorder.add(run, batch, update)
+        if self._reports.batches_due and self._recorder.earlier_updates == 0:
             self._reports.add_batch(batch)
 
     @hookimpl(tryfirst=True)
-    def on_gradients(self, run: Run) -> None:
+    def on_gradients(self, run: Run, update: str | None) -> None:
         """Core has read the loss and the norm, and every rank has the same two numbers."""
-        step, loss, norm, every = run.step + 1, run.loss, run.grad_norm, self.gradients_every
-        if self._recorder.step != run.step:  # this rank had no batch
-            self._recorder.begin(run.step)
-        due = step <= self.gradient_steps or (every and step % every == 0)
+        loss, norm = run.loss, run.grad_norm
+        self._recorder.end_batches(run, update)
+        due = self._reports.gradients_are_due(update)
         overflow = False
         if loss is None or norm is None:
             pass  # no sample had any weight
         elif math.isfinite(loss + norm):
-            if spikes := self._spike_detector.detect(loss, norm):
-                self._reports.add_spikes(spikes, self._recorder.batches)
+            if spikes := self._spike_detectors.of(update).detect(loss, norm):
+                self._reports.add_spikes(update, spikes, self._recorder.batches)
                 due = True
         elif math.isfinite(loss) and run.loss_scale > 1:
             overflow = True
         else:
-            self._reports.add_gradients(overflow=False)
+            self._reports.add_gradients(update, overflow=False)
             self._reports.flush()
             self._incident_writer.note_nonfinite(
                 f"the loss is {loss:.6g} and the gradient's norm {norm:.6g}"
             )
             return
         if due:
-            self._reports.add_gradients(overflow=overflow)
+            self._reports.add_gradients(update, overflow=overflow)
 
     @hookimpl
     def on_metrics(self) -> None:
@@ -147,7 +146,7 @@ class Debug:
             reports.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._spike_detector.state_dict()
+        return self._spike_detectors.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._spike_detector = SpikeDetector(self.spike_window, self.spike_threshold, state)
+        self._spike_detectors = SpikeDetectors(self.spike_window, self.spike_threshold, state)

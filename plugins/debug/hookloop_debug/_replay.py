@@ -20,7 +20,7 @@ from hookloop_debug._incidents import Incident
 from hookloop_debug._memory import is_out_of_memory
 from hookloop_debug._nested import NoRowsError, batch_size, fields
 from hookloop_debug._step_runner import Batch, Failure, StepRunner
-from hookloop_debug._text import error_summary, join_first
+from hookloop_debug._text import error_summary, join_first, step_name
 from hookloop_debug._tracer import NonFiniteTracer, Phase, Place, is_nonfinite
 
 _MOST_BATCHES = 4
@@ -128,7 +128,8 @@ class _Replayer:
 
     def _introduce(self, run: Run) -> None:
         incident, first = self._incident, self._incident.ranks[0]
-        print_lines(f"Replaying step {first['step']} from {incident.folder}")
+        step = step_name(first["step"], first.get("update"))
+        print_lines(f"Replaying {step} from {incident.folder}")
         causes: dict[str, list[int]] = {}
         for facts in incident.ranks:
             where = f" ({facts['phase']})" if "phase" in facts else ""

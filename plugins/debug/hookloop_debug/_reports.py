@@ -11,7 +11,7 @@ from hookloop_debug import _data, _gradients
 from hookloop_debug._nested import batch_size, copied
 from hookloop_debug._report_files import ReportFiles
 from hookloop_debug._step_recorder import RecordedBatch
-from hookloop_debug._text import error_summary, logger
+from hookloop_debug._text import error_summary, logger, naming, step_name
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -33,17 +33,30 @@ class ReportWriter:
         self._measurements: list[_gradients.GradientStats] = []
         self._shown: set[str] = set()
         self._spikes = 0
+        self._first_step = run.step
+        self._last_made: dict[str | None, int] = {}
+        """The last step in which each update was made."""
 
     def add_batch(self, batch: Any) -> None:
         self.batches_due -= 1
         self._batches.append((self._run.step + 1, copied(batch), self._run.batch_indices))
 
-    def add_gradients(self, *, overflow: bool) -> None:
-        self._measurements.append(_gradients.GradientStats.take(self._run, overflow=overflow))
+    def gradients_are_due(self, update: str | None) -> bool:
+        """An update that is not made in the step that is due is described the next time it is."""
+        step, every = self._run.step + 1, self._options.gradients_every
+        last, self._last_made[update] = self._last_made.get(update, self._first_step), step
+        has_passed_multiple = every is not None and last // every < step // every
+        return last < self._options.gradient_steps or has_passed_multiple
+
+    def add_gradients(self, update: str | None, *, overflow: bool) -> None:
+        stats = _gradients.GradientStats.take(self._run, update, overflow=overflow)
+        self._measurements.append(stats)
         if len(self._measurements) == _MOST_UNREAD:
             self.flush()
 
-    def add_spikes(self, spikes: dict[str, dict[str, float]], batches: list[RecordedBatch]) -> None:
+    def add_spikes(
+        self, update: str | None, spikes: dict[str, dict[str, float]], batches: list[RecordedBatch]
+    ) -> None:
         run, step, options = self._run, self._run.step + 1, self._options
         text = " and ".join(
             f"{name} {each['value']:.4g} (median {each['median']:.4g})"
@@ -54,7 +67,8 @@ class ReportWriter:
             run.skip_update(f"a spike in {text}")
         indices = [index for _, _, each in batches for index in each or ()]
         path = self._folder / (f"spikes-rank-{run.rank}.jsonl" if run.rank else "spikes.jsonl")
-        record = {"step": step, **spikes, "skipped": options.skip_spikes, "indices": indices}
+        record = {"step": step, **naming(update), **spikes}
+        record |= {"skipped": options.skip_spikes, "indices": indices}
         self._files.append(path, record)
         if run.rank == 0:
             run.count("spikes", 1)
@@ -62,7 +76,7 @@ class ReportWriter:
             if not options.skip_spikes and (options.verbose or self._spikes <= _SPIKES_SHOWN):
                 last = self._spikes == _SPIKES_SHOWN and not options.verbose
                 more = f". Later ones are in {path}" if last else ""
-                logger.warning("step %d has a spike in %s%s", step, text, more)
+                logger.warning("%s has a spike in %s%s", step_name(step, update), text, more)
 
     def flush(self, *, alone: bool = False) -> None:
         """Reads and writes what is waiting. `alone` says that no collective may run."""
@@ -82,7 +96,7 @@ class ReportWriter:
         for report in _gradients.read(readable, self._run):
             self._files.append(self._folder / "gradients.jsonl", report)
             is_bad = report["nonfinite"] and not report["fp16_overflow"]
-            if self._should_print("non-finite" if is_bad else "gradients"):
+            if self._should_print("non-finite" if is_bad else f"gradients/{report.get('update')}"):
                 (logger.warning if is_bad else logger.info)(printable(_gradients.summary(report)))
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """Tells a spike from noise by quartiles, which the spikes in a window do not move."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +9,24 @@ STRIDE = 20
 """The window moves this many steps at a time, so that most steps cost two comparisons."""
 _LEAST_SPREAD = 0.05
 """The least spread, as a share of the median. Without it, any ripple on a flat curve is a spike."""
+
+
+class SpikeDetectors:
+    """Owns a detector for each update's name, since a critic's loss is no guide to another's."""
+
+    def __init__(self, size: int, threshold: float, state: Mapping[str, Any] | None = None) -> None:
+        self._new = functools.partial(SpikeDetector, size, threshold)
+        states = {None: state, **(state or {}).get("updates", {})}
+        self._detectors = {update: self._new(own) for update, own in states.items()}
+
+    def of(self, update: str | None) -> "SpikeDetector":
+        if update not in self._detectors:
+            self._detectors[update] = self._new()
+        return self._detectors[update]
+
+    def state_dict(self) -> dict[str, Any]:
+        named = {update: each.state_dict() for update, each in self._detectors.items()}
+        return named.pop(None) | ({"updates": named} if named else {})
 
 
 class SpikeDetector:

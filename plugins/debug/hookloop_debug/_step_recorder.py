@@ -1,4 +1,4 @@
-"""What the current step began with. It is recorded on every step, so it copies very little."""
+"""What the current update began with. It is recorded on every step, so it copies very little."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from hookloop import Run
 from hookloop_debug._nested import copied, fields
@@ -18,11 +19,18 @@ RecordedBatch = tuple[Any, int, Sequence[int] | None]
 
 
 class StepRecorder:
-    """Owns the current step's batches and seeds, and the model's buffers from before the step."""
+    """Owns the current update's batches and seeds, and the model's buffers from before it."""
 
     def __init__(self, model: nn.Module, *, replayable: bool) -> None:
         self.step = -1
         """`run.step`, as it was when the recorded step began."""
+        self.update: str | None = None
+        self.earlier_updates = 0
+        """How many updates the step has made before the recorded one."""
+        self.optimizers: Sequence[Optimizer] = ()
+        """Those of a named update."""
+        self._in_batches = False
+        self._replayable = replayable
         self.batches: list[RecordedBatch] = []
         self.buffers: dict[str, Tensor] = {}
         self._copies_batches = replayable
@@ -45,8 +53,10 @@ class StepRecorder:
                 owner, _, attribute = name.rpartition(".")
                 self._places[name] = self._model.get_submodule(owner), attribute
 
-    def begin(self, step: int) -> None:
-        self.step, self.batches = step, []
+    def _begin(self, run: Run, update: str | None) -> None:
+        step = run.step
+        self.earlier_updates = self.earlier_updates + 1 if step == self.step else 0
+        self.step, self.update, self.batches, self._in_batches = step, update, [], True
         if self._first_batches is not None:
             # This runs again before the second step, because the first step may have made buffers.
             self._find_buffers()
@@ -56,6 +66,10 @@ class StepRecorder:
             )
             self._usual_version = _highest_version([batch for batch, _ in self._first_batches])
             self._first_batches = None
+        if update is not None:
+            self.optimizers = run.optimizers
+            # One update that leaves its batches alone says nothing of the others.
+            self._copies_batches = self._replayable
         if self._places:
             # Buffers are copied because a forward pass may write a NaN into one, which a replay
             # would then blame. They are looked up each time, as a module may replace or drop one.
@@ -65,14 +79,24 @@ class StepRecorder:
                 copies = torch._foreach_clone(list(held.values())) if held else ()
             self.buffers = dict(zip(held, copies, strict=True))
 
-    def add(self, run: Run, batch: Any) -> None:
-        # Noticing a new step here saves the cost of an on_step_start hook.
-        if run.step != self.step:
-            self.begin(run.step)
+    def add(self, run: Run, batch: Any, update: str | None) -> None:
+        # Noticing a new update here saves the cost of another hook.
+        if not self._in_batches:
+            self._begin(run, update)
         kept = copied(batch) if self._copies_batches else batch
         self.batches.append((kept, run.batch_seed, run.batch_indices))
         if self._first_batches is not None:
             self._first_batches.append((batch, _field_versions(batch)))
+
+    def end_batches(self, run: Run, update: str | None) -> None:
+        if not self._in_batches:  # This rank had no batch.
+            self._begin(run, update)
+        self._in_batches = False
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """What tells the recorded update from every other of the launch."""
+        return self.step, self.earlier_updates
 
     def caveats(self) -> list[str]:
         """The ways in which the record may differ from what the step began with."""

@@ -41,6 +41,10 @@ class StepRunner:
         self._box = box
         self._run = run = box.run
         self._start = step["buffers"], step["states"]
+        self._update: str | None = step.get("update")
+        updated = step.get("updated", step["trainable"])
+        self._dropped = [name for name in step["trainable"] if name not in updated]
+        """The parameters of other optimizers, whose gradients a named update drops."""
         self.restore(self._start)
         run.hook.on_step_start()  # where plugins set what follows from run.step
         self.restore(self._start)
@@ -71,7 +75,9 @@ class StepRunner:
         phase: Literal["forward", "backward"] = "forward"
         try:
             with tracer.tracing(data) if tracer else nullcontext():
-                mean = self._box.compute_loss(data, seed=batch.seed, indices=batch.indices)["loss"]
+                mean = self._box.compute_loss(
+                    data, seed=batch.seed, indices=batch.indices, update=self._update
+                )["loss"]
                 loss: Any = mean.value
                 if mean.weight == 0:  # such a batch adds nothing to the step, NaN or not
                     return None
@@ -80,11 +86,14 @@ class StepRunner:
                 phase = "backward"
                 if tracer:
                     tracer.follow_backward(loss)
-                run.hook.backward(loss=loss)
+                run.hook.backward(loss=loss, update=self._update)
         except ConfigError:
             raise
         except Exception as error:
             return Failure(phase, error)
+        for name, parameter in run.model.named_parameters():
+            if name in self._dropped:
+                parameter.grad = None
         gradients = {name: p.grad for name, p in run.model.named_parameters() if p.grad is not None}
         nonfinite = {name: g for name, g in gradients.items() if is_nonfinite(g)}
         if not nonfinite and _norm_overflows(list(gradients.values())):

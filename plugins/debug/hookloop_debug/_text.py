@@ -17,6 +17,15 @@ def shortened(text: str, length: int = 100) -> str:
     return text if len(text) <= length else text[: length - 3] + "..."
 
 
+def step_name(step: int, update: str | None) -> str:
+    return f"step {step}" if update is None else f"step {step}, update '{update}'"
+
+
+def naming(update: str | None) -> dict[str, str]:
+    """The entry that names the update in a record, if it has a name."""
+    return {} if update is None else {"update": update}
+
+
 def join_first(names: Sequence[object], most: int = 4) -> str:
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(str, names[:most])) + rest

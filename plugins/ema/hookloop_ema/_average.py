@@ -1,30 +1,44 @@
 """The averaged copies of a model's tensors. Under FSDP they are sharded as their originals are."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from hookloop import Run
-from hookloop.kit import is_sharded, local_shard
+from hookloop import ConfigError, Run
+from hookloop.kit import is_sharded, local_shard, suggest
 
 
 class WeightAverage:
     """Owns the averaged copy of each trained parameter and running statistic of the model."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, include: Sequence[str]) -> None:
         self._run = run
+        self._include = include
         self._copies: dict[Tensor, Tensor] = {}
         """The averaged copies by their originals, so that tied weights share one."""
 
     @functools.cached_property
     def _originals(self) -> dict[str, Tensor]:
         entries = self._run.model.state_dict(keep_vars=True)
-        return {name: entry for name, entry in entries.items() if isinstance(entry, Tensor)}
+        chosen = {
+            id(entry)
+            for name, entry in entries.items()
+            if isinstance(entry, Tensor) and any(_matches(name, each) for each in self._include)
+        }
+        return {name: entry for name, entry in entries.items() if id(entry) in chosen}
+
+    def check_patterns(self) -> None:
+        model = self._run.model
+        for pattern in self._include:
+            if pattern != "*" and not any(_matches(name, pattern) for name in self._originals):
+                fix = suggest(pattern, [name for name, _ in model.named_modules() if name])
+                raise ConfigError(f"include: '{pattern}' matches nothing in the model. {fix}")
 
     @functools.cached_property
     def _statistics(self) -> set[Tensor]:
@@ -75,7 +89,8 @@ class WeightAverage:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._copies = {}
         for name in state["names"]:
-            if (original := self._originals[name]) not in self._copies:
+            original = self._originals.get(name)  # `include` may have been narrowed since.
+            if original is not None and original not in self._copies:
                 self._copies[original] = self._restored(original, state["weights"].get(name))
 
     def _restored(self, original: Any, saved: Tensor | None) -> Tensor:
@@ -92,6 +107,11 @@ class WeightAverage:
                 whole.to(copy.device, copy.dtype), original.device_mesh, original.placements
             )
         return copy.copy_(whole)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Whether `pattern` names the tensor, or a module that it is in."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
 def _at_least_fp32(original: Tensor) -> Tensor:

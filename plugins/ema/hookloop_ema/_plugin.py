@@ -13,6 +13,11 @@ from hookloop_ema._average import WeightAverage
 logger = logging.getLogger("hookloop.ema")
 
 
+def _check_patterns(_plugin: object, _field: object, value: object) -> None:
+    if isinstance(value, str) or not value:
+        raise ValueError(f"must be a list of one or more patterns, as in [{value or 'generator'}].")
+
+
 @attrs.define(kw_only=True, eq=False)
 class EMA:
     """Keeps a moving average of the weights, which validation and test then score."""
@@ -25,6 +30,9 @@ class EMA:
     debias: bool = True
     """Do not overweight the first step. `false` is the usual recurrence from a copy of the first
     step's weights, as in torch's `AveragedModel`."""
+    include: tuple[str, ...] = attrs.field(default=("*",), validator=_check_patterns)
+    """What to average: names of modules or parameters, with `*` for any text, as in `[generator]`.
+    The rest of the model is scored and exported as it was trained."""
 
     _average: WeightAverage = attrs.field(init=False, repr=False)
     _total_weight: float = attrs.field(init=False, repr=False, default=0.0)
@@ -38,10 +46,12 @@ class EMA:
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
-        self._average, self._total_weight, self._final_average = WeightAverage(run), 0.0, None
+        self._average = WeightAverage(run, self.include)
+        self._total_weight, self._final_average = 0.0, None
 
     @hookimpl
     def on_train_start(self, run: Run) -> None:
+        self._average.check_patterns()
         if run.rank == 0 and run.total_steps is not None and self.start > run.total_steps:
             message = "nothing will be averaged: start is %d, and the run has %d steps"
             logger.warning(message, self.start, run.total_steps)

@@ -51,6 +51,7 @@ def headline(row: Mapping[str, float]) -> list[str]:
         fields.append(f"epoch {row['epoch']:.0f}")
     if "train/loss" in row:
         fields.append(f"loss {number(row['train/loss'])}")
+    fields += [f"{name} loss {number(row[f'train/{name}/loss'])}" for name in _updates(row)]
     if "train/lr" in row:
         fields.append(f"lr {row['train/lr']:.3g}")
     fields += main_counters(row)
@@ -65,10 +66,11 @@ def headline(row: Mapping[str, float]) -> list[str]:
 
 def details(row: Mapping[str, float]) -> list[str]:
     """The training metrics that `headline` lacks, such as the loss of each data source."""
+    shown = {"train/loss", "train/lr", *(f"train/{name}/loss" for name in _updates(row))}
     metrics = {
         name.removeprefix("train/"): value
         for name, value in row.items()
-        if name.startswith("train/") and name not in ("train/loss", "train/lr")
+        if name.startswith("train/") and name not in shown
     }
     counters = [f"{amount(n)} {name}" for name, n in _counters(row).items() if _is_detail(name)]
     skipped = row.get("count/skipped_steps")
@@ -77,6 +79,13 @@ def details(row: Mapping[str, float]) -> list[str]:
 
 def main_counters(row: Mapping[str, float]) -> list[str]:
     return [f"{amount(n)} {name}" for name, n in _counters(row).items() if not _is_detail(name)]
+
+
+def _updates(row: Mapping[str, float]) -> list[str]:
+    """The named updates that have a loss. Unlike a task's own loss terms, they have a rate."""
+    losses = (name for name in row if name.startswith("train/") and name.endswith("/loss"))
+    names = (name.removeprefix("train/").removesuffix("/loss") for name in losses)
+    return [n for n in names if f"train/{n}/lr" in row or f"train/{n}/grad_norm" in row]
 
 
 def _counters(row: Mapping[str, float]) -> dict[str, float]:

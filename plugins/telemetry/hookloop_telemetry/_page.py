@@ -61,7 +61,8 @@ def _charts(runs: Sequence[RunSummary]) -> Iterator[str]:
         prefix = f"{run.dir}: " * (len(runs) > 1)
         for name in sorted(run.curves.keys() - RATES.keys()):
             own = colour if prefix else next(colours)
-            losses.append(Line(prefix + name, own, run.curves[name], dotted=name != "train/loss"))
+            dotted = not name.startswith("train/")
+            losses.append(Line(prefix + name, own, run.curves[name], dotted=dotted))
         curve = run.curves[shared[0]] if shared else run.pace()
         rates.append(Line(prefix + (shared[0] if shared else "by the wall clock"), colour, curve))
         restarts += [(step, colour if prefix else "#78818b") for step in run.restarts]

@@ -86,7 +86,7 @@ class Telemetry:
     def on_train_start(self) -> None:
         self._launch.begin_training()
 
-    # These four hooks are the only ones that run in every step.
+    # These six hooks are the only ones that run in every step.
 
     @hookimpl(trylast=True)
     def on_step_start(self) -> None:
@@ -100,12 +100,20 @@ class Telemetry:
         steps.switch_to(FORWARD)
         return batch
 
+    @hookimpl(tryfirst=True)
+    def on_batch_start(self, update: str | None) -> None:
+        self._launch.steps.begin_batch(update)
+
     @hookimpl(wrapper=True, tryfirst=True)
     def backward(self) -> Wrapper:
         steps = self._launch.steps
         steps.switch_to(BACKWARD)
         yield
         steps.switch_to(OPTIMIZER)
+
+    @hookimpl(tryfirst=True)
+    def on_gradients(self, update: str | None) -> None:
+        self._launch.steps.end_batches(update)
 
     @hookimpl(tryfirst=True)
     def on_step_end(self) -> None:

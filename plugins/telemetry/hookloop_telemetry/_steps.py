@@ -4,6 +4,7 @@ This is the hot path. A step only reads the clock where a phase begins or ends, 
 edge. `aggregate` does the sums for many steps at once.
 """
 
+import bisect
 import functools
 import itertools
 import time
@@ -21,6 +22,11 @@ from hookloop_telemetry._spans import Span, SpanRecorder
 _PHASES = ("data_wait", "forward", "backward", "optimizer")
 DATA_WAIT, FORWARD, BACKWARD, OPTIMIZER, _OVER = range(5)
 
+_OK = "ok", None
+
+_Updates = list[tuple[str | None, int]]
+"""Each update of a step: its name, and the place of its first phase among the step's edges."""
+
 
 class StepTimer:
     """Owns the times at which each phase of a step began, until they join the statistics."""
@@ -35,23 +41,50 @@ class StepTimer:
         self._now: Callable[[], int] = time.perf_counter_ns
         self._wait = _waiter(run.device) if synchronize else None
         self._sampling = ExitStack()
-        self._to_store: list[tuple[Span, list[int], tuple[str, str | None]]] = []
-        self._last_gradient = 0
+        self._to_store: list[tuple[Span, list[int], _Updates, tuple[str, str | None]]] = []
+        self._updates: _Updates = []
+        self._in_batches = False
+        """Whether the latest update has yet to reach `on_gradients`."""
+        self._gradient_times: list[int] = []
         self._own_backward = DurationStats()
 
     def begin(self) -> None:
-        self.edges = [DATA_WAIT, self._now()]
+        self.edges, self._updates, self._in_batches = [DATA_WAIT, self._now()], [], False
 
     def await_batch(self) -> None:
         """Begins the data wait for a later batch of the step.
 
         The first batch's wait began with the step, because several ranks read ahead of the hook.
         """
-        edges = self.edges
-        if len(edges) > 2:
-            if edges[-2] == OPTIMIZER:  # that was not the last backward pass after all
-                del edges[-2:]
-            edges += DATA_WAIT, self._now()
+        if len(self.edges) > 2:
+            self._turn_to_next_batch(DATA_WAIT)
+
+    def begin_batch(self, update: str | None) -> None:
+        """Only the step's first update fetches, so a later one's forward pass begins here."""
+        if not self._in_batches:
+            self._begin_update(update, FORWARD)
+        elif len(self._updates) > 1 and self.edges:
+            self._turn_to_next_batch(FORWARD)
+
+    def end_batches(self, update: str | None) -> None:
+        if not self._in_batches:  # This rank had no batch.
+            self._begin_update(update, OPTIMIZER)
+        self._in_batches = False
+
+    def _begin_update(self, name: str | None, phase: int) -> None:
+        if not self.edges:  # A plugin has fired the event outside a step.
+            return
+        self._in_batches = True
+        if self._updates:
+            self._updates.append((name, len(self.edges)))
+            self.switch_to(phase)
+        else:
+            self._updates.append((name, 0))
+
+    def _turn_to_next_batch(self, phase: int) -> None:
+        if self.edges[-2] == OPTIMIZER:  # That was not the last backward pass after all.
+            del self.edges[-2:]
+        self.switch_to(phase)
 
     def switch_to(self, phase: int) -> None:
         if self.edges:
@@ -63,6 +96,8 @@ class StepTimer:
         edges += _OVER, self._now()
         self._pending_edges += edges
         self.count += 1
+        for name, own in _named_updates(edges, self._updates):
+            self._spans.durations[name].add(own[-1] - own[1])
         return edges
 
     def aggregate(self) -> int:
@@ -92,20 +127,18 @@ class StepTimer:
                     self._sampling.callback(handle.remove)
 
     def _note_gradient(self, _parameter: torch.Tensor) -> None:
-        """Notes when this rank's own part of the backward pass ends.
+        """Notes when this rank's own part of a backward pass ends.
 
         After its last gradient a rank waits for the others, so whole passes are equally long.
         """
-        self._last_gradient = self._now()
+        self._gradient_times.append(self._now())
 
     def end_sample(self, edges: list[int], attributes: Record) -> None:
         self._stop_sampling()
-        if self._last_gradient > edges[1]:
-            passes = (
-                (start, end) for phase, start, end in _phase_intervals(edges) if phase == BACKWARD
-            )
-            own = sum(max(0, min(end, self._last_gradient) - start) for start, end in passes)
-            self._own_backward.add(own)
+        times, self._gradient_times = self._gradient_times, []
+        if times and times[-1] > edges[1]:
+            updates = [own for _, own in _named_updates(edges, self._updates)] or [edges]
+            self._own_backward.add(sum(_own_backward(own, times) for own in updates))
         if self._spans.should_store("step"):
             self._keep(edges, attributes, "ok", None)
 
@@ -120,18 +153,28 @@ class StepTimer:
 
     def _keep(self, edges: list[int], attributes: Record, outcome: str, error: str | None) -> None:
         step = self._spans.make("step", self._spans.stack[-1], edges[1], attributes, stored=True)
-        self._to_store.append((step, edges, (outcome, error)))
+        self._to_store.append((step, edges, self._updates, (outcome, error)))
 
     def store(self) -> None:
         """Makes the sampled steps' spans. Inside a step, that would add to this plugin's cost."""
         spans = self._spans
-        for step, edges, ending in self._to_store:
-            intervals = _phase_intervals(edges)
-            for number, (phase, start, end) in enumerate(intervals, 1):
-                span = spans.make(_PHASES[phase], step, start, step.attributes, stored=True)
-                spans.store(span, end, *(ending if number == len(intervals) else ("ok", None)))
+        for step, edges, updates, ending in self._to_store:
+            named = _named_updates(edges, updates)
+            for number, (name, own) in enumerate(named, 1):
+                update = spans.make(name, step, own[1], step.attributes, stored=True)
+                outcome = ending if number == len(named) else _OK
+                self._store_phases(update, own, outcome)
+                spans.store(update, own[-1], *outcome)
+            if not named:
+                self._store_phases(step, edges, ending)
             spans.store(step, edges[-1], *ending)
         self._to_store = []
+
+    def _store_phases(self, parent: Span, edges: list[int], ending: tuple[str, str | None]) -> None:
+        intervals = _phase_intervals(edges)
+        for number, (phase, start, end) in enumerate(intervals, 1):
+            span = self._spans.make(_PHASES[phase], parent, start, parent.attributes, stored=True)
+            self._spans.store(span, end, *(ending if number == len(intervals) else _OK))
 
     def own_work(self, statistics: dict[str, dict[str, float]]) -> float:
         """The nanoseconds of a mean step before this rank began to wait for any other."""
@@ -150,6 +193,25 @@ def _phase_intervals(edges: list[int]) -> list[tuple[int, int, int]]:
     """Each phase with its start and end."""
     pairs = itertools.pairwise(zip(edges[::2], edges[1::2], strict=True))
     return [(phase, start, end) for (phase, start), (_, end) in pairs]
+
+
+def _named_updates(edges: list[int], updates: _Updates) -> list[tuple[str, list[int]]]:
+    """The span name and the edges of each update. A step's one unnamed update needs no span."""
+    if not updates or (len(updates) == 1 and updates[0][0] is None):
+        return []
+    ends = [*(first + 2 for _, first in updates[1:]), len(edges)]
+    return [
+        ("update" if name is None else f"update/{name}", edges[first:end])
+        for (name, first), end in zip(updates, ends, strict=True)
+    ]
+
+
+def _own_backward(edges: list[int], gradient_times: list[int]) -> int:
+    """The time of one update's backward passes, up to its last gradient."""
+    so_far = bisect.bisect_right(gradient_times, edges[-1])
+    last = gradient_times[so_far - 1] if so_far else 0
+    passes = ((start, end) for phase, start, end in _phase_intervals(edges) if phase == BACKWARD)
+    return sum(max(0, min(end, last) - start) for start, end in passes)
 
 
 def _waiter(device: torch.device) -> Callable[[], None] | None:

@@ -193,5 +193,5 @@ def _read_curves(run_dir: Path) -> tuple[dict[str, Curve], list[int]]:
 
 
 def _is_drawn(name: str) -> bool:
-    is_loss = name == "train/loss" or (name.startswith("val/") and name.endswith("/loss"))
+    is_loss = name.startswith(("train/", "val/")) and name.endswith("/loss")
     return is_loss or name in RATES

@@ -21,6 +21,16 @@ def _check_patterns(_plugin: object, _field: object, value: object) -> None:
         raise ValueError(f"must be a list of patterns, as in [{value!r}].")
 
 
+@attrs.frozen
+class _Measured:
+    """The gradient norms of one update of the step under way."""
+
+    update: str | None
+    norms: dict[str, float]
+    is_due: bool
+    is_finite: bool
+
+
 @attrs.define
 class _LaunchState:
     """All that the plugin holds during one launch. The next launch starts with a new one."""
@@ -32,8 +42,9 @@ class _LaunchState:
     """The tags that the checkpoint's step had when it was saved."""
     early: dict[str, Summary.Value] = attrs.field(factory=dict)
     """Media that arrived before training started, when the step was not known yet."""
-    norms: dict[str, float] = attrs.field(factory=dict)
-    """The gradient norms of the step under way."""
+    measured: list[_Measured] = attrs.field(factory=list)
+    recorded_at: dict[str, int] = attrs.field(factory=dict)
+    """The last step at which each named update's gradients were recorded."""
     sensitivity: Sensitivity = attrs.field(factory=Sensitivity)
 
 
@@ -62,7 +73,7 @@ class TensorBoard:
     def __attrs_post_init__(self) -> None:
         # These fire at every step, so they exist only where an option needs them.
         if self.gradients_every or self.sensitivity_steps:
-            self.on_gradients = hookimpl(lambda run: self._measure_gradients(run))
+            self.on_gradients = hookimpl(lambda run, update: self._measure_gradients(run, update))
         if self._watches_layers:
             self.on_step_end = hookimpl(lambda run: self._end_step(run), tryfirst=True)
 
@@ -110,42 +121,52 @@ class TensorBoard:
         launch, self._launch = self._launch, _LaunchState()
         if launch.writer:
             try:  # the gradients of a step that failed are the ones to look at
-                launch.writer.write(_gradients(launch.norms), run.step + 1)
+                launch.writer.write(_gradients(launch.measured), run.step + 1)
             finally:
                 launch.writer.close()
 
     def state_dict(self) -> dict[str, Any]:
         launch = self._launch
         tags = launch.writer.tags() if launch.writer else []
-        return {"tags": tags, "sensitivity": attrs.asdict(launch.sensitivity)}
+        state = {"tags": tags, "sensitivity": launch.sensitivity.state_dict()}
+        return state | ({"recorded_at": dict(launch.recorded_at)} if launch.recorded_at else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._launch.kept = frozenset(state["tags"])
         self._launch.sensitivity = Sensitivity(**state["sensitivity"])
+        self._launch.recorded_at = dict(state.get("recorded_at", {}))
 
     @property
     def _ranking_layers(self) -> bool:
         return self._launch.sensitivity.steps < (self.sensitivity_steps or 0)
 
-    def _measure_gradients(self, run: Run) -> None:
+    def _measure_gradients(self, run: Run, update: str | None) -> None:
         launch = self._launch
         assert launch.writer is not None
         assert launch.layers is not None
-        if self._ranking_layers or _due(run.step + 1, self.gradients_every):
+        # A named update may not be made in the step that is due. Its next one is recorded then.
+        since = run.step if update is None else launch.recorded_at.get(update, 0)
+        every = self.gradients_every
+        is_due = every is not None and since // every < (run.step + 1) // every
+        if self._ranking_layers or is_due:
             launch.writer.raise_if_rank_0_failed()
-            launch.norms = launch.layers.gradient_norms()
+            prefix = "" if update is None else f"{update}/"
+            norms = {prefix + name: norm for name, norm in launch.layers.gradient_norms().items()}
+            is_finite = math.isfinite(run.grad_norm or 0)
+            launch.measured.append(_Measured(update, norms, is_due, is_finite))
 
     def _end_step(self, run: Run) -> None:
         """Records the norms only once their step has ended, because a failed step is run again."""
         launch = self._launch
         assert launch.writer is not None
         assert launch.layers is not None
-        norms, launch.norms = launch.norms, {}
-        if _due(run.step, self.gradients_every):
-            launch.writer.write(_gradients(norms))
+        measured, launch.measured = launch.measured, []
+        if due := [each for each in measured if each.is_due]:
+            launch.writer.write(_gradients(due))
+            launch.recorded_at |= {each.update: run.step for each in due if each.update}
         # fp16 overflows in its first steps as a matter of course.
-        if self._ranking_layers and math.isfinite(run.grad_norm or 0):
-            launch.sensitivity.add(norms)
+        if self._ranking_layers and (finite := [each.norms for each in measured if each.is_finite]):
+            launch.sensitivity.add(finite, ordinary=[each.update for each in measured] == [None])
             if not self._ranking_layers:
                 launch.writer.write(launch.sensitivity.report())
         if _due(run.step, self.weights_every):
@@ -158,7 +179,9 @@ class TensorBoard:
             )
 
 
-def _gradients(norms: Mapping[str, float]) -> Iterator[Summary.Value]:
+def _gradients(measured: list[_Measured]) -> Iterator[Summary.Value]:
+    """Of an update that a step repeats, the last one is shown."""
+    norms = {module: norm for each in measured for module, norm in each.norms.items()}
     return (summaries.scalar(f"gradients/{module}", norm) for module, norm in norms.items())
 
 

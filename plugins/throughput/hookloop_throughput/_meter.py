@@ -28,7 +28,16 @@ class ThroughputMeter:
         self._counts = {f"count/{name}": total for name, total in run.counters.items()}
         self._first_step_ended = self._last_step_ended = 0.0
         self._waited = run.data_wait
+        self._last_updated = -1
+        self._can_estimate = True
+        """Whether each token goes through the whole model once, as the estimate of FLOPs takes."""
         self.stopwatch = Stopwatch(run.device)
+
+    def note_update(self, name: str | None) -> None:
+        step = self._run.step
+        if name is not None or step == self._last_updated:
+            self._can_estimate = False
+        self._last_updated = step
 
     def end_step(self) -> None:
         self._last_step_ended = self.stopwatch.mark()
@@ -96,6 +105,12 @@ class ThroughputMeter:
         if "count/tokens" not in work:
             self._log_once(
                 "no TFLOP/s or MFU: have the task call run.count with 'flops' or 'tokens'"
+            )
+            return None
+        if not self._can_estimate:
+            self._log_once(
+                "no TFLOP/s or MFU: tokens do not tell the work of named or repeated updates. "
+                "Have the task call run.count('flops', n)"
             )
             return None
         # A weight costs a token one multiply and one add in each of three products: the forward

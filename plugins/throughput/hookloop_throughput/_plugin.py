@@ -52,6 +52,11 @@ class Throughput:
         if self._meter:
             self._meter.stopwatch.start()
 
+    @hookimpl
+    def on_gradients(self, update: str | None) -> None:
+        if self._meter:
+            self._meter.note_update(update)
+
     @hookimpl(trylast=True)
     def on_step_end(self) -> None:
         if self._meter:
