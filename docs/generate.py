@@ -198,7 +198,7 @@ def api() -> Iterator[str]:
     yield attributes_table(hookloop.Run, "run.")
     yield from methods(hookloop.Run, "run.")
     yield "## The Python API"
-    for function in (hookloop.train, hookloop.evaluate, hookloop.sandbox):
+    for function in (hookloop.train, hookloop.evaluate, hookloop.predict, hookloop.sandbox):
         yield from function_entry(function, "hookloop.")
     yield from ("### `hookloop.Sandbox`", str(inspect.getdoc(hookloop.Sandbox)))
     yield attributes_table(hookloop.Sandbox, "box.")

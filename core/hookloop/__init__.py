@@ -11,7 +11,7 @@ from hookloop._config.problems import ConfigError
 from hookloop._plugins.markers import hookimpl, hookspec
 
 if TYPE_CHECKING:
-    from hookloop._launch.api import evaluate, sandbox, train
+    from hookloop._launch.api import evaluate, predict, sandbox, train
     from hookloop._launch.sandbox import Sandbox
     from hookloop._launch.task import Task
     from hookloop._loop.run import Run
@@ -27,6 +27,7 @@ __all__ = [
     "evaluate",
     "hookimpl",
     "hookspec",
+    "predict",
     "sandbox",
     "train",
 ]
@@ -42,6 +43,7 @@ _HOMES = {
     "Task": "_launch.task",
     "train": "_launch.api",
     "evaluate": "_launch.api",
+    "predict": "_launch.api",
     "sandbox": "_launch.api",
 }
 

@@ -66,6 +66,7 @@ def build_dataset(run: Run, split: str) -> Any:
     batches. For "val" and "test" it may be a dict of these; the splits are then `val/NAME`,
     and `val/loss` is the mean over all of them, unless a task or plugin supplies that name.
     Data with a `set_epoch` method gets the number of each training epoch, and 0 in an evaluation.
+    `hookloop.predict` asks for "train" and then "predict", and nothing else asks for that split.
     """
 
 
@@ -174,6 +175,16 @@ def train_step(run: Run) -> None:
 
 
 @hookspec(firstresult=True)
+def predict_batch(run: Run, model: nn.Module, batch: Any) -> Tensor | list[Any] | Mapping[str, Any]:
+    """Returns a tensor, a list, or a mapping of these, with one item for each sample of `batch`.
+
+    Only `hookloop.predict` fires it: under autocast, in eval mode and with no grad. The default
+    returns `model(batch[0])` for a list or a tuple, `model(**batch)` for a mapping, and else
+    `model(batch)`.
+    """
+
+
+@hookspec(firstresult=True)
 def backward(run: Run, loss: Tensor, update: str | None) -> None:
     """Adds the gradient of `loss` to the parameters. The default is `loss.backward()`.
 
@@ -204,7 +215,8 @@ def evaluate(run: Run, split: str) -> None:
     """Scores one split, from `on_eval_start` to `on_eval_end`.
 
     A plugin may wrap this hook, but not replace it. A wrapper can swap other weights in before its
-    `yield`, and swap them out after it.
+    `yield`, and swap them out after it. In a prediction it fires for every few batches, with the
+    split "predict", and without the evaluation's events or the wrappers of observers.
     """
 
 

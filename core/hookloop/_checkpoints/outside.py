@@ -46,6 +46,13 @@ class OutsideParameters:
             "plugin, before training starts."
         )
 
+    def load_by_path(self, state: Mapping[str, Any] | None) -> None:
+        """Loads the parameters in `state` where no optimizer lists them."""
+        if state is not None:
+            found = {path: parameter for parameter, path in parameter_paths(self._plugins).items()}
+            held = {name: found[path] for name, path in state["paths"].items() if path in found}
+            self.load_state_dict(held, state)
+
     @torch.no_grad()
     def load_state_dict(
         self, parameters: Mapping[str, Tensor], state: Mapping[str, Any] | None

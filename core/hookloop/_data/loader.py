@@ -8,7 +8,13 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from hookloop._data.contents import Contents
 from hookloop._data.counting import (
@@ -34,6 +40,15 @@ def _is_plain_data_loader(loader: Any) -> bool:
         return False
     kind = type(loader)
     return kind.__iter__ is DataLoader.__iter__ and kind._get_iterator is DataLoader._get_iterator
+
+
+def visits_each_sample(loader: Any) -> bool:
+    """Whether `loader` only batches a whole dataset, so that core can do that in its order."""
+    if not _is_plain_data_loader(loader) or loader.batch_size is None:
+        return False
+    if loader.worker_init_fn is not None:  # Core's workers would not run it.
+        return False
+    return type(loader.sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
 
 
 class Loader:

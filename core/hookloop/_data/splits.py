@@ -20,7 +20,7 @@ from hookloop._data import nested
 from hookloop._data.capped import CappedLoader, capped
 from hookloop._data.contents import Contents
 from hookloop._data.indexed import Indexed
-from hookloop._data.loader import Loader
+from hookloop._data.loader import Loader, visits_each_sample
 from hookloop._data.rollouts import Rollouts
 from hookloop._data.source import Batching, Source
 from hookloop._data.stream import Stream
@@ -39,6 +39,7 @@ def build_sources(
     resumable: bool,
     stateful: Collection[object],
     roll_out: Callable[[int], Any] | None,
+    datasets: Mapping[str, Any],
 ) -> dict[str, Source]:
     """`stateful` are the plugins that save their own state, generators included.
 
@@ -69,7 +70,6 @@ def build_sources(
     )
     caps = {"val": config.eval.max_samples, "test": config.eval.max_test_samples}
     sources: dict[str, Source] = {}
-    datasets = _datasets(hooks, needs_train=roll_out is None)
     if roll_out is not None:
         _check_rollouts(config, has_dataset="train" in datasets)
         collate = hooks.build_collate(split="train") or nested.collate
@@ -77,8 +77,10 @@ def build_sources(
         sources["train"] = Rollouts(
             roll_out, collate, training, contents, topology, micro_batch_size=size
         )
+    elif "train" not in datasets:  # The launch does not train.
+        sources["train"] = Indexed((), nested.collate, training, Contents({}, ()))
     _require_same("splits", list(datasets), topology)
-    validates = any(split.partition("/")[0] == "val" for split in datasets)
+    validates = any(split.partition("/")[0] in ("val", "predict") for split in datasets)
     if config.eval.every is not None and not validates and topology.rank == 0:
         logger.warning("eval.every is set, but build_dataset returned nothing for 'val'")
     for split, dataset in datasets.items():
@@ -118,20 +120,6 @@ def _require_same(what: str, facts: object, topology: Topology) -> None:
             )
 
 
-def _datasets(hooks: Hooks, *, needs_train: bool) -> dict[str, Any]:
-    datasets: dict[str, Any] = {}
-    for split in ("train", "val", "test"):
-        found = hooks.build_dataset(split=split)
-        if split == "train" and ((found is None and needs_train) or isinstance(found, Mapping)):
-            kind = "None" if found is None else "a mapping"
-            raise ConfigError(f"build_dataset returned {kind} for 'train'. Return one dataset.")
-        if isinstance(found, Mapping):
-            datasets |= {f"{split}/{name}": part for name, part in found.items()}
-        else:
-            datasets[split] = found
-    return {split: dataset for split, dataset in datasets.items() if dataset is not None}
-
-
 def _source(hooks: Hooks, dataset: Any, batching: Batching, stateful: Collection[object]) -> Source:
     split = batching.split
     loader = hooks.build_loader(split=split, dataset=dataset)
@@ -158,6 +146,11 @@ def _source(hooks: Hooks, dataset: Any, batching: Batching, stateful: Collection
         return Stream(dataset, collate, batching, contents)
 
     loader = dataset if loader is None else loader
+    if split == "predict" and visits_each_sample(loader):
+        size, parts = loader.batch_size, {"dataset": loader.dataset, "collate": loader.collate_fn}
+        batching = attrs.evolve(batching, batch_size=size, step_size=size * batching.world_size)
+        batching = attrs.evolve(batching, workers=batching.workers or loader.num_workers)
+        return Indexed(loader.dataset, loader.collate_fn, batching, Contents(parts, stateful))
     if not isinstance(loader, Iterable):
         raise ConfigError(
             f"the '{split}' data is a {type(loader).__name__}. A dataset needs __getitem__ and "

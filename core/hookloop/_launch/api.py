@@ -1,14 +1,16 @@
 """The entry points for Python programs."""
 
+import atexit
 import json
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from typing import Any
 
 from hookloop._launch.launch import Launch
 from hookloop._launch.messages import messages_shown
+from hookloop._launch.purpose import EVALUATE, PREDICT
 from hookloop._launch.recipe import load_recipe
 from hookloop._launch.sandbox import Sandbox
 from hookloop._launch.warning_log import warnings_kept
@@ -50,10 +52,45 @@ def evaluate(
     """Returns the validation and test metrics of `state`, and trains nothing.
 
     `state` is a checkpoint, as its storage plugin loads it, or `{"model": state_dict}`. Plugins get
-    a temporary `run.dir`, so the run itself may still be going. The rest is as for `train`.
+    a temporary `run.dir`, so the run itself may still be going. It needs no run length.
+    The task is still asked for training data and an optimizer, on which its state may depend, but
+    it may have neither. The rest is as for `train`.
     """
     with messages_shown(), _temporary_run_dir() as folder:
-        return Launch(load_recipe(config, [*overrides, folder], task, plugins)).evaluate(state)
+        recipe = load_recipe(config, [*overrides, folder], task, plugins, EVALUATE)
+        return Launch(recipe).evaluate(state)
+
+
+def predict(
+    config: str | PathLike[str] | Mapping[str, Any],
+    state: Mapping[str, Any],
+    *,
+    task: object | None = None,
+    plugins: Iterable[object] | Mapping[str, object] = (),
+    overrides: Sequence[str] = (),
+) -> Generator[Any, None, None]:
+    """Yields what `predict_batch` makes of each sample of the "predict" split, in its order.
+
+    The work is done as the items are read, a few batches at a time. Tensors are on the CPU, and
+    where `predict_batch` returns a mapping, each item is a dict. Every rank gets every item, and
+    must read as many as the others. Closing or dropping the iterator ends the launch. The
+    arguments are as for `evaluate`.
+    """
+    with _temporary_run_dir() as folder:
+        with messages_shown():
+            recipe = load_recipe(config, [*overrides, folder], task, plugins, PREDICT)
+            rounds = Launch(recipe).predict(state)
+            items = next(rounds, None)
+        # An iterator that outlives the program must end while threads and the process group live.
+        atexit.register(rounds.close)
+        try:
+            while items is not None:
+                yield from items
+                with messages_shown():
+                    items = next(rounds, None)
+        finally:
+            atexit.unregister(rounds.close)
+            rounds.close()
 
 
 @contextmanager

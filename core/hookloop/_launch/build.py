@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 import attrs
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from hookloop._checkpoints.attributes import EpochAttributes
 from hookloop._checkpoints.held import HeldObjects
@@ -25,6 +26,7 @@ from hookloop._loop.events import Events, places_to_seed
 from hookloop._loop.footprint import Footprint
 from hookloop._loop.forward import Forward
 from hookloop._loop.owners import Owners
+from hookloop._loop.prediction import Predictor
 from hookloop._loop.rollout import Rollout
 from hookloop._loop.run import Run
 from hookloop._loop.sharded_calls import ShardedCalls, collective_modules
@@ -61,6 +63,7 @@ class Job:
     attributes: EpochAttributes
     held: HeldObjects
     evaluator: Evaluator
+    predictor: Predictor | None
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -92,11 +95,15 @@ class Builder:
             self._at_end(ShardedCalls(modules, own.topology, guards, own.activity).close)
         if options.compile:
             wrapped = compiled(wrapped, model)
-        built = dry_pass.if_needed_by(lambda: hooks.build_optimizer(model=model))
-        optimizers, named = checked_optimizers(built)
+        optimizers, named = self._recipe.purpose.for_training(
+            "an optimizer",
+            lambda: checked_optimizers(
+                dry_pass.if_needed_by(lambda: hooks.build_optimizer(model=model))
+            ),
+        ) or ((), {})
         own.setup.note_optimizers(optimizers, named)
         if named:
-            self._refuse_unmarked_train_step()
+            self._refuse_unmarked("train_step", "or the named optimizers all step together")
 
         lock_step = reduction is not None and reduction.lock_step
         is_wrapped = self._recipe.registry.may_steer("fetch_batch")
@@ -142,9 +149,10 @@ class Builder:
             rows=own.rows,
             footprint=footprint,
         )
+        predictor = self._predictor(model, feeds.get("predict"), batches, forward)
         defaults = LoopDefaults(
             feeds=feeds,
-            evaluator=evaluator,
+            evaluator=predictor or evaluator,
             with_closure={each: ClosureStepper(each) for each in optimizers if takes_closure(each)},
             events=events,
             activity=own.activity,
@@ -163,6 +171,24 @@ class Builder:
             attributes=self._attributes(model, sources["train"]),
             held=self._held(model, sources, updates.rates),
             evaluator=evaluator,
+            predictor=predictor,
+        )
+
+    def _predictor(
+        self, model: nn.Module, feed: Feed | None, batches: Batches, forward: Forward
+    ) -> Predictor | None:
+        if feed is None:
+            return None
+        self._refuse_unmarked("predict_batch", "or the model's raw output is returned")
+        return Predictor(
+            model=model,
+            feed=feed,
+            batches=batches,
+            forward=forward,
+            hooks=self._recipe.registry.bind(self._run, observers=False),
+            activity=self._owners.activity,
+            metrics=self._owners.metrics,
+            topology=self._owners.topology,
         )
 
     def _sources(self) -> dict[str, Source]:
@@ -170,6 +196,7 @@ class Builder:
         self._randomness.seed_for_building()
         pin = own.setup.device.type == "cuda"
         stateful = [plugin.instance for plugin in recipe.registry.plugins if plugin.has_state]
+        rollout = self._rollout()
         sources = build_sources(
             self._hooks,
             recipe.config,
@@ -177,10 +204,11 @@ class Builder:
             pin_memory=pin,
             resumable=self._saves,
             stateful=stateful,
-            roll_out=self._rollout(),
+            roll_out=rollout,
+            datasets=recipe.purpose.datasets(self._hooks, has_rollouts=rollout is not None),
         )
         own.position.count_steps(own.topology.gather(sources["train"].steps_left({})))
-        if not recipe.registry.replaces("build_scheduler"):
+        if recipe.purpose.trains and not recipe.registry.replaces("build_scheduler"):
             recipe.schedule.check_total(recipe.schedule.clock(own.position))
         return sources
 
@@ -224,7 +252,8 @@ class Builder:
         speaks, schedules = own.topology.rank == 0, []
         clock = self._recipe.schedule.clock(own.position)
         for optimizer in optimizers:
-            scheduler = checked_scheduler(hooks.build_scheduler(optimizer=optimizer), clock)
+            build = functools.partial(self._scheduler, optimizer)
+            scheduler = self._recipe.purpose.for_training("a schedule", build)
             schedules.append(Schedule(optimizer, scheduler, clock, speaks=speaks))
         if speaks and self._recipe.schedule.interval is None:
             warn_if_meant_for_epochs([each.scheduler for each in schedules], own.position)
@@ -261,12 +290,19 @@ class Builder:
         updates = {name: Update(name, members, shared) for name, members in sets.items()}
         return Updates(updates, shared.rates, shared.result, mistakes, own.metrics)
 
-    def _refuse_unmarked_train_step(self) -> None:
+    def _scheduler(self, optimizer: Optimizer) -> LRScheduler | None:
+        recipe = self._recipe
+        if not (recipe.purpose.trains or recipe.registry.replaces("build_scheduler")):
+            return None  # Core's own schedule may need the run's length.
+        scheduler = self._hooks.build_scheduler(optimizer=optimizer)
+        return checked_scheduler(scheduler, recipe.schedule.clock(self._owners.position))
+
+    def _refuse_unmarked(self, hook: str, otherwise: str) -> None:
         registry = self._recipe.registry
-        for plugin in () if registry.replaces("train_step") else registry.plugins:
+        for plugin in () if registry.replaces(hook) else registry.plugins:
             for method in plugin.methods:
-                if method.name == "train_step" and method.options is None:
-                    fix = "Mark it with @hookimpl, or the named optimizers all step together."
+                if method.name == hook and method.options is None:
+                    fix = f"Mark it with @hookimpl, {otherwise}."
                     raise plugin.error(f"would never run. {fix}", method)
 
     def _attributes(self, model: nn.Module, source: Source) -> EpochAttributes:

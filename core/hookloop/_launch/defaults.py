@@ -14,10 +14,12 @@ from hookloop._data.feed import Feed
 from hookloop._distributed.rendezvous import start_process_group
 from hookloop._distributed.topology import Topology
 from hookloop._distributed.wrapping import parallelize
+from hookloop._launch.task import output_function
 from hookloop._loop.activity import Activity
 from hookloop._loop.evaluation import Evaluator
 from hookloop._loop.events import Events
 from hookloop._loop.position import Position
+from hookloop._loop.prediction import Predictor
 from hookloop._loop.run import Run
 from hookloop._optim.optimizers import OptimizerRecipe
 from hookloop._optim.schedules import ScheduleRecipe
@@ -55,6 +57,10 @@ class SetupDefaults:
         return self._schedule.build(optimizer, self._schedule.clock(self._position))
 
     @hookimpl
+    def predict_batch(self, run: Run, model: nn.Module, batch: Any) -> Any:
+        return output_function(run.plugins["task"])(model, batch)
+
+    @hookimpl
     def backward(self, loss: Tensor) -> None:
         torch.autograd.backward(loss)
 
@@ -64,7 +70,7 @@ class LoopDefaults:
     """Owns the defaults that need the data, the model and the optimizers to be built."""
 
     _feeds: Mapping[str, Feed]
-    _evaluator: Evaluator
+    _evaluator: Evaluator | Predictor
     _with_closure: Mapping[Optimizer, ClosureStepper]
     _events: Events
     _activity: Activity

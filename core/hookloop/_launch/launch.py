@@ -1,8 +1,8 @@
-"""One launch, from `on_run_start` to `on_run_end`, for training, evaluating or a sandbox."""
+"""One launch, from `on_run_start` to `on_run_end`, to train, evaluate, predict or replay."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from hookloop._checkpoints.final_weights import final_weights_in
@@ -15,7 +15,7 @@ from hookloop._launch.defaults import SetupDefaults
 from hookloop._launch.environment import choose_device
 from hookloop._launch.lifetime import Lifetime
 from hookloop._launch.recipe import Recipe
-from hookloop._launch.resume import restore, resume
+from hookloop._launch.resume import restore, restore_without_training, resume
 from hookloop._launch.sandbox import Sandbox
 from hookloop._launch.shared_folder import SharedFolder
 from hookloop._launch.signals import exit_after, is_signal
@@ -99,17 +99,49 @@ class Launch:
 
     def evaluate(self, saved: Mapping[str, Any]) -> dict[str, float]:
         owners = self._owners
-        self._join_ranks()
-        owners.setup.move_to(owners.topology.broadcast(owners.setup.dir))
+        self._share_temporary_dir()
         with self._lifetime.running():
-            job = self._start(saves=False)
-            restore(saved, self._wiring(job, saves=False).state(), owners, job.feeds["train"])
+            job = self._start_from(saved)
             owners.position.forget_evaluations()
             owners.rows.take_scores()
             for kind in ("val", "test"):
                 job.evaluator.evaluate_all(kind)
             owners.activity.end("evaluated")
         return owners.rows.take_scores()
+
+    def predict(self, saved: Mapping[str, Any]) -> Generator[list[Any], None, None]:
+        """Yields the items in rounds. The caller's code runs with the caller's random state."""
+        rounds = self._predict(saved)
+        try:
+            while True:
+                with self._randomness.preserved():
+                    items = next(rounds, None)
+                if items is None:
+                    return
+                with self._lifetime.waiting_for_caller():
+                    yield items
+        finally:
+            with self._randomness.preserved():
+                rounds.close()
+
+    def _predict(self, saved: Mapping[str, Any]) -> Generator[list[Any], None, None]:
+        self._share_temporary_dir()
+        with self._lifetime.watched():
+            predictor = self._start_from(saved).predictor
+            assert predictor is not None
+            with suppress(GeneratorExit):  # To stop reading is no failure.
+                yield from predictor.rounds()
+            self._owners.activity.end("evaluated")
+
+    def _share_temporary_dir(self) -> None:
+        self._join_ranks()
+        self._owners.setup.move_to(self._owners.topology.broadcast(self._owners.setup.dir))
+
+    def _start_from(self, saved: Mapping[str, Any]) -> Job:
+        job = self._start(saves=False)
+        state = self._wiring(job, saves=False).state()
+        restore_without_training(saved, state, self._recipe, self._owners, job.feeds["train"])
+        return job
 
     @contextmanager
     def sandbox(self) -> Iterator[Sandbox]:

@@ -1,6 +1,7 @@
 """Sees to it that a launch ends cleanly, and that `on_error` and `on_run_end` reach everyone."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
@@ -33,17 +34,24 @@ class Lifetime:
         self._signals = Signals()
         self._clean_ups = ExitStack()
         self._rescue: Rescue | None = None
+        self._waits = False
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        with (
+            self._signals.installed(self._status, self._can_save, self._timeout),
+            warning_of_other_threads(),
+            self._randomness.preserved(),
+            torch.enable_grad(),
+            self.watched(),
+        ):
+            yield
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """The part of `running` that leaves the process's signals, seeds and modes alone."""
         topology, watchdog = self._owners.topology, None
         with ExitStack() as stack:
-            stack.enter_context(
-                self._signals.installed(self._status, self._can_save, self._timeout)
-            )
-            stack.enter_context(warning_of_other_threads())
-            stack.enter_context(self._randomness.preserved())
-            stack.enter_context(torch.enable_grad())
             if topology.size > 1:
                 setup = self._owners.setup
                 watchdog = Watchdog(
@@ -76,6 +84,15 @@ class Lifetime:
         if errors := self._guards.clean_up_errors:
             raise errors[0]
 
+    @contextmanager
+    def waiting_for_caller(self) -> Iterator[None]:
+        """The time that a caller spends between two predictions is no stall."""
+        self._waits = True
+        try:
+            yield
+        finally:
+            self._waits = False
+
     def at_end(self, clean_up: Callable[[], object]) -> None:
         """Has `clean_up` run before `on_run_end`, however the launch ends."""
         self._clean_ups.callback(clean_up)
@@ -87,7 +104,8 @@ class Lifetime:
 
     def _status(self) -> Status:
         activity, position = self._owners.activity, self._owners.position
-        return Status(activity.heartbeats, position.step + position.in_step, activity.phase)
+        heartbeats = time.monotonic_ns() if self._waits else activity.heartbeats
+        return Status(heartbeats, position.step + position.in_step, activity.phase)
 
     def _explain(self, error: Exception, watchdog: Watchdog | None) -> Exception:
         """A lost folder first shows as any plugin's missing file, or as a rank that has left."""

@@ -15,6 +15,7 @@ from hookloop._config.schema import Config, EvalOptions, RunOptions, TrainOption
 from hookloop._config.tree import Node, Text
 from hookloop._config.writer import plain_options
 from hookloop._launch.folder import run_folder_of
+from hookloop._launch.purpose import TRAIN, Purpose
 from hookloop._optim.optimizers import OptimizerRecipe
 from hookloop._optim.schedules import ScheduleRecipe
 from hookloop._plugins.declared import Declarations
@@ -34,6 +35,7 @@ class Recipe:
     optimizer: OptimizerRecipe
     schedule: ScheduleRecipe
     tree: Node
+    purpose: Purpose
 
 
 def load_recipe(
@@ -41,6 +43,7 @@ def load_recipe(
     overrides: Sequence[str] = (),
     task: object | None = None,
     plugins: Iterable[object] | Mapping[str, object] = (),
+    purpose: Purpose = TRAIN,
 ) -> Recipe:
     """`source` may be a run folder, which stands for its config.yaml."""
     if not isinstance(source, Mapping) and os.path.isfile(Path(source, "config.yaml")):
@@ -56,7 +59,8 @@ def load_recipe(
         with problems.gather():
             train = options.read(tree.child("train"), TrainOptions)
         with problems.gather():
-            _check_length(tree.child("train"))
+            if purpose.trains:
+                _check_length(tree.child("train"))
         with problems.gather():
             evaluation = options.read(tree.child("eval"), EvalOptions)
         with problems.gather():
@@ -64,7 +68,7 @@ def load_recipe(
         with problems.gather():
             schedule = ScheduleRecipe.read(tree.child("schedule"))
         declared = Declarations(tree, task, plugins, problems)
-        registry = Registry(declared.plugins, problems)
+        registry = Registry(declared.plugins, problems, purpose.task_hooks)
     problems.raise_any()
 
     resolved: dict[str, Any] = {"run": plain_options(run), **declared.resolved_task}
@@ -83,7 +87,7 @@ def load_recipe(
             logger.warning("a plugin replaces %s, so core ignores the '%s' section.", hook, section)
     resolved["plugins"] = declared.resolved_plugins
     config = Config(run=run, train=train, eval=evaluation, resolved=resolved)
-    return Recipe(config, registry, optimizer, schedule, tree)
+    return Recipe(config, registry, optimizer, schedule, tree, purpose)
 
 
 def _with_run_dir(node: Node, source: Source) -> Node:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from hookloop._checkpoints.outside import OutsideParameters
 from hookloop._checkpoints.state import RunState, has_progress, settings_of
 from hookloop._data.feed import Feed
 from hookloop._launch.changes import review_changes
@@ -72,6 +73,21 @@ def restore(saved: Mapping[str, Any], state: RunState, owners: Owners, feed: Fee
     if feed.end_epoch_if_data_shrank(position.epoch):
         position.reopen_step()
     position.note_data(any_left=owners.requests.agree(has_data=feed.has_data))
+
+
+def restore_without_training(
+    saved: Mapping[str, Any], state: RunState, recipe: Recipe, owners: Owners, feed: Feed
+) -> None:
+    """Takes from the checkpoint what a launch with no training data or optimizer would lack."""
+    restore(saved, state, owners, feed)
+    if not has_progress(saved):
+        return
+    if not owners.position.total_steps or feed.source.steps_left({}) == 0:
+        owners.position.keep_total(settings_of(saved)["total_steps"])
+    if not state.optimizers:
+        outside = OutsideParameters(recipe.registry.instances)
+        for optimizer in state.forms.put_back(saved)["optimizers"]:
+            outside.load_by_path(optimizer.get("outside"))
 
 
 def _count_steps(saved: Mapping[str, Any], state: RunState, owners: Owners, feed: Feed) -> None:

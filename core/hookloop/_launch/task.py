@@ -1,6 +1,6 @@
 """A task made of a model, data and a loss function that the user already has."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -11,18 +11,33 @@ from hookloop._metrics.mean import Mean
 from hookloop._plugins.markers import hookimpl
 
 
+def model_output(model: nn.Module, batch: Any) -> Any:
+    """Calls the model on a batch of `(inputs, ...)`, of keyword arguments, or of inputs alone."""
+    try:
+        if isinstance(batch, Mapping):
+            return model(**batch)
+        has_fields = isinstance(batch, list | tuple) and not isinstance(batch[0], str)
+        return model(batch[0] if has_fields else batch)
+    except Exception as error:
+        error.add_note("To call the model in another way, write predict_batch, or Task's `output`.")
+        raise
+
+
 @attrs.frozen(kw_only=True, eq=False)
 class Task:
     """A task made of the model, the data and the loss function that you already have.
 
     Use it as in `hookloop.train(config, task=Task(model=..., train=..., loss=...))`.
+
+    For `hookloop.predict`, which needs neither `train` nor `loss`, pass the data as `predict`. If
+    the default of `predict_batch` does not fit, pass a function of `(model, batch)` as `output`.
     """
 
     model: nn.Module | Callable[[], nn.Module]
     """A module, which is trained in place, or a function that builds one under the run's seed."""
-    train: Any
+    train: Any = None
     """An indexable dataset, an `IterableDataset` or a loader."""
-    loss: Callable[..., Any]
+    loss: Callable[..., Any] | None = None
     """A function of `(model, batch)` that returns what `compute_loss` does.
 
     Or, for batches of `(inputs, targets)`, one of torch's own losses, such as `nn.MSELoss()` or
@@ -34,8 +49,17 @@ class Task:
     """Like `val`."""
     collate: Callable[[list[Any]], Any] | None = None
     """Makes a batch of a list of samples. Default: torch's."""
+    # These two are private so that they hide no method of a subclass.
+    _predict: Any = None
+    _output: Callable[[nn.Module, Any], Any] = model_output
 
     def __attrs_post_init__(self) -> None:
+        if (
+            callable(self._predict)
+            and not hasattr(self._predict, "__len__")
+            and not hasattr(self._predict, "__iter__")
+        ):
+            raise TypeError("`predict` is the data. Pass a function of (model, batch) as `output`.")
         if isinstance(self.loss, type):
             raise TypeError(f"the loss is a class. Pass an instance: {self.loss.__name__}().")
         reduction = getattr(self.loss, "reduction", "mean")
@@ -51,7 +75,7 @@ class Task:
 
     @hookimpl
     def build_dataset(self, split: str) -> Any:
-        return getattr(self, split)
+        return self._predict if split == "predict" else getattr(self, split)
 
     @hookimpl(wrapper=True)
     def build_collate(self) -> Any:
@@ -61,6 +85,8 @@ class Task:
 
     @hookimpl
     def compute_loss(self, model: nn.Module, batch: Any) -> Any:
+        if self.loss is None:
+            raise TypeError("the Task has no `loss`, which training and evaluation need. Pass one.")
         if not _is_criterion(self.loss):
             try:
                 return self.loss(model, batch)
@@ -83,6 +109,14 @@ class Task:
         value = self.loss(model(inputs), targets)
         weight = _labels_weight(self.loss, targets)
         return value if weight is None else Mean(value, weight)
+
+
+def output_function(task: object) -> Callable[[nn.Module, Any], Any]:
+    """The default of `predict_batch`.
+
+    Task does not implement that hook itself, because a plugin may offer another by the same name.
+    """
+    return task._output if isinstance(task, Task) else model_output
 
 
 def _is_criterion(loss: object) -> bool:

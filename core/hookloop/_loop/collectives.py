@@ -26,6 +26,7 @@ _UNEQUAL = {
         ["on_checkpoint_saved", "on_checkpoint_failed"],
         "ranks learn of a save's end at different steps. Use on_step_end",
     ),
+    "predict_batch": "ranks can have different numbers of batches. Return the values instead",
     "on_media": "one rank may fire it alone. Combine the values before firing it",
 }
 """The hooks that ranks fire unequally often, each with the reason and the fix."""

@@ -39,6 +39,7 @@ class Forward:
     ) -> None:
         self.model = model
         self._buffers = buffers
+        self._precision = precision
         self._dtype = _AUTOCAST.get(precision)
         self._device = device
         self._hooks = hooks
@@ -53,6 +54,11 @@ class Forward:
         losses, samples = self._weighed_loss(batch)
         self._metrics.add_batch(losses, samples)
         return losses
+
+    def predict(self, batch: Batch) -> object:
+        self._randomness.set(batch.seed)
+        with autocast(self._precision, self._device):
+            return self._hooks.predict_batch(model=self.model, batch=batch.data)
 
     def without_trace(self, batch: Batch) -> Mean:
         """Returns the loss of a pass that changes no metric and no buffer."""

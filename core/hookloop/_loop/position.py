@@ -63,6 +63,10 @@ class Position:
         self._lay_out(length["extra_steps"])
         return True
 
+    def keep_total(self, total_steps: int | None) -> None:
+        """For a launch that does not train, and has nothing to count the steps from."""
+        self.total_steps = total_steps
+
     def recount_steps(self, left_in_epoch: Sequence[int | None]) -> None:
         """Counts from here on, for data that has changed since the last launch."""
         if self.epoch_steps is not None:

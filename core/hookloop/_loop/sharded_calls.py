@@ -15,7 +15,7 @@ from hookloop._loop.activity import Activity
 from hookloop._plugins.guards import Guards
 from hookloop.kit import is_sharded
 
-_CORES_PASSES = ("compute_loss", "backward", "optimizer_step", "evaluate")
+_CORES_PASSES = ("compute_loss", "backward", "optimizer_step", "evaluate", "predict_batch")
 """The hooks that core keeps in lock step, with padding batches where a rank has no data."""
 
 

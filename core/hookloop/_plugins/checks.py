@@ -60,7 +60,10 @@ def check_plugin(plugin: Plugin, specs: Mapping[str, Spec], problems: Problems) 
 
 
 def check_replacements(
-    plugins: Sequence[Plugin], specs: Mapping[str, Spec], problems: Problems
+    plugins: Sequence[Plugin],
+    specs: Mapping[str, Spec],
+    problems: Problems,
+    task_hooks: Sequence[str],
 ) -> None:
     owners: dict[str, Plugin] = {}
     for plugin in plugins:
@@ -78,7 +81,7 @@ def check_replacements(
         unmarked = [method.name for method in task.methods if method.options is None]
         spared = ["build_dataset"] if "build_rollout" in owners else []
         present = [*owners, *unmarked, *spared]
-        if missing := ", ".join(name for name in TASK_HOOKS if name not in present):
+        if missing := ", ".join(name for name in task_hooks if name not in present):
             message = f"a task must implement {missing}. Add that, marked with @hookimpl."
             problems.add(task.error(message))
 

@@ -66,17 +66,19 @@ _GROUPS = {
     ("on_exception",): "`on_error`",
     ("teardown", "on_fit_end"): "`on_run_end`, which fires after a failure too",
     ("on_sanity_check_start", "on_sanity_check_end"): "none, as there is no sanity check",
+    ("predict_step",): "`predict_batch`",
+    ("predict_dataloader",): "`build_dataset`, for the split predict",
     (
-        "predict_step",
-        "predict_dataloader",
+        "on_predict_batch_start",
+        "on_predict_batch_end",
+        "on_predict_model_eval",
+    ): "a wrapper of `predict_batch`",
+    (
         "on_predict_start",
         "on_predict_end",
         "on_predict_epoch_start",
         "on_predict_epoch_end",
-        "on_predict_batch_start",
-        "on_predict_batch_end",
-        "on_predict_model_eval",
-    ): "none, as there is no prediction loop",
+    ): "your own code around the loop over hookloop.predict",
 }
 
 COUNTERPARTS = {name: counterpart for names, counterpart in _GROUPS.items() for name in names}

@@ -13,6 +13,7 @@ from hookloop import hookspecs
 from hookloop._config.options import describe_error
 from hookloop._config.problems import Problems, suggest
 from hookloop._plugins.checks import (
+    TASK_HOOKS,
     Spec,
     check_plugin,
     check_replacements,
@@ -31,7 +32,7 @@ _IN_EVERY_STEP = (
     *("on_batch_end", "on_gradients", "optimizer_step", "on_step_end"),
     *("on_eval_batch_start", "on_eval_batch_end"),
 )
-_LATE_HOOKS = ("train_step", "build_rollout")
+_LATE_HOOKS = ("train_step", "predict_batch", "build_rollout")
 """Hooks that came after 0.1.0. A plugin that uses such a name in its own way goes on working."""
 _OFFER_UPDATE = [
     name
@@ -73,7 +74,9 @@ class Hooks:
 class Registry:
     """Owns the plugins of a launch, and the pluggy manager that calls them."""
 
-    def __init__(self, plugins: Sequence[Plugin], problems: Problems) -> None:
+    def __init__(
+        self, plugins: Sequence[Plugin], problems: Problems, task_hooks: Sequence[str] = TASK_HOOKS
+    ) -> None:
         """Checks `plugins`, and registers them if `problems` is still empty after that."""
         self.plugins = list(plugins)
         self.instances = {plugin.name: plugin.instance for plugin in plugins}
@@ -95,7 +98,7 @@ class Registry:
         }
         for plugin in plugins:
             check_plugin(plugin, self.specs, problems)
-        check_replacements(plugins, self.specs, problems)
+        check_replacements(plugins, self.specs, problems, task_hooks)
         check_requirements(plugins, problems)
         if not problems:
             for plugin in reversed(plugins):  # pluggy calls the last one registered first

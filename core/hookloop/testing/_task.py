@@ -18,7 +18,7 @@ class TinyTask:
     samples: int = 20
     """The size of the training split."""
     val_samples: int = 7
-    """The size of the validation split. With 0 there is none."""
+    """The size of the validation split, and of the data to predict. With 0 there is none."""
     test_samples: int = 0
     """The size of the test split. With 0 there is none."""
     dropout: float = 0.0
@@ -30,7 +30,7 @@ class TinyTask:
 
     @hookimpl
     def build_dataset(self, split: str) -> TensorDataset | None:
-        size = {"train": self.samples, "val": self.val_samples, "test": self.test_samples}[split]
+        size = {"train": self.samples, "test": self.test_samples}.get(split, self.val_samples)
         inputs = torch.randn(size, 4, generator=torch.Generator().manual_seed(len(split)))
         return TensorDataset(inputs, inputs.sum(1, keepdim=True)) if size else None
 

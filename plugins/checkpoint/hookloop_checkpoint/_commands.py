@@ -1,6 +1,7 @@
-"""`hookloop checkpoints`, `rollback`, `export` and `eval`. Only the last two import torch."""
+"""`hookloop checkpoints` and `rollback`, which need no torch, and `export`, `eval`, `predict`."""
 
 import argparse
+import collections
 import functools
 import json
 import logging
@@ -8,7 +9,7 @@ import math
 import os
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import closing, redirect_stdout
 from pathlib import Path
 from typing import IO, Any
 
@@ -193,28 +194,65 @@ def _kept_weights(state: dict[str, Any]) -> dict[str, dict[str, Any]]:
 @_without_traceback
 def evaluate(argv: list[str]) -> None:
     """Score a checkpoint on the validation and test data, and print the metrics as JSON."""
-    parser = _parser("eval", evaluate, chooses=True)
+    args = _parser_with_config("eval", evaluate).parse_intermixed_args(argv)
+
+    from hookloop_checkpoint._reader import load
+
+    state = load(args.run, args.checkpoint)
+    with redirect_stdout(sys.stderr):  # what plugins print would spoil the JSON
+        metrics = hookloop.evaluate(_config_of(args), state, overrides=args.overrides)
+    if not metrics:
+        raise ConfigError("the task has no validation or test data, so there is nothing to score.")
+    row = {name: x if math.isfinite(x) else json.dumps(x) for name, x in metrics.items()}
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps({"step": state["step"], **row} if "step" in state else row, indent=2))
+
+
+@_without_traceback
+def predict(argv: list[str]) -> None:
+    """Write a checkpoint's prediction for each sample of the task's "predict" data, in order."""
+    parser = _parser_with_config("predict", predict)
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", type=Path,
+        help="a .safetensors file, or else JSON Lines. Default: RUN/predictions.jsonl",
+    )  # fmt: skip
+    parser.add_argument("--force", action="store_true", help="replace FILE if it exists")
+    args = parser.parse_intermixed_args(argv)
+    output = args.output or args.run / "predictions.jsonl"
+    if args.output is None and args.run.is_file():
+        parser.error(f"{args.run} is no folder to write in. Name a file with -o.")
+    if output.is_dir():
+        parser.error(f"{output} is a folder. Name a file, as in {output / 'predictions.jsonl'}.")
+    if output.exists() and not args.force:
+        raise ConfigError(f"{output} exists. Replace it with --force, or name another with -o.")
+
+    from hookloop_checkpoint._predictions import write_predictions
+    from hookloop_checkpoint._reader import load
+
+    state = load(args.run, args.checkpoint)
+    with closing(hookloop.predict(_config_of(args), state, overrides=args.overrides)) as items:
+        if os.environ.get("RANK", "0") == "0":
+            print(f"Wrote {write_predictions(items, output):,} predictions to {output}.")
+        else:
+            collections.deque(items, maxlen=0)  # Each rank makes its share as it reads.
+
+
+def _parser_with_config(name: str, command: _Command) -> argparse.ArgumentParser:
+    parser = _parser(name, command, chooses=True)
     parser.add_argument(
         "overrides", metavar="KEY=VALUE", nargs="*", default=[], help="as in eval.batch_size=8"
     )
     parser.add_argument(
         "--config", type=Path, help="default: the run's config.yaml. With it, RUN may be an export"
     )
-    args = parser.parse_intermixed_args(argv)
+    return parser
 
-    from hookloop_checkpoint._reader import load
 
-    state = load(args.run, args.checkpoint)
+def _config_of(args: argparse.Namespace) -> Path:
     path = args.run.absolute()
     homes = [path.parent.parent if path.parent.name == "checkpoints" else path]
     homes += [path.parent] * path.is_file()
     found = [home / "config.yaml" for home in homes if (home / "config.yaml").exists()]
     if args.config is None and not found:
         raise ConfigError(f"{args.run} has no config.yaml to go with it. Name one with --config.")
-    with redirect_stdout(sys.stderr):  # what plugins print would spoil the JSON
-        metrics = hookloop.evaluate(args.config or found[0], state, overrides=args.overrides)
-    if not metrics:
-        raise ConfigError("the task has no validation or test data, so there is nothing to score.")
-    row = {name: x if math.isfinite(x) else json.dumps(x) for name, x in metrics.items()}
-    if os.environ.get("RANK", "0") == "0":
-        print(json.dumps({"step": state["step"], **row} if "step" in state else row, indent=2))
+    return Path(args.config or found[0])

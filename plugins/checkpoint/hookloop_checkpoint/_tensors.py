@@ -66,7 +66,7 @@ class TensorFile:
         start, end = entries[name]["data_offsets"]
         file.seek(base + start + skip)
         fits = start + skip + place.nbytes <= end
-        if not fits or file.readinto(_as_bytes(place).numpy().data) != place.nbytes:
+        if not fits or file.readinto(as_bytes(place).numpy().data) != place.nbytes:
             raise CheckpointError(f"{self._path} holds less of {name} than its shape says.")
 
 
@@ -146,9 +146,9 @@ def stream(tensors: Mapping[str, Tensor | StoredTensor]) -> Iterator[memoryview]
     for tensor in ordered:
         if tensor.shape.numel():
             values = tensor.read() if isinstance(tensor, StoredTensor) else tensor.detach().cpu()
-            yield _as_bytes(values.resolve_conj().resolve_neg()).numpy().data
+            yield as_bytes(values.resolve_conj().resolve_neg()).numpy().data
 
 
-def _as_bytes(tensor: Tensor) -> Tensor:
+def as_bytes(tensor: Tensor) -> Tensor:
     # A lone element counts as contiguous whatever its stride, but cannot be viewed as bytes.
     return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
