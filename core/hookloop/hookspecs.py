@@ -88,7 +88,8 @@ def compute_loss(
     Fires under autocast, in training and in evaluation; `run.split` tells which. `batch` is on
     the device and `model` is the wrapped module, so call its `forward`. The weight of a plain
     tensor is the number of samples in the batch. A mapping's entries are logged under the split
-    (`val/accuracy`), and may differ from batch to batch.
+    (`val/accuracy`), and may differ from batch to batch. An entry may be a torchmetrics object that
+    this call has updated. An evaluation needs no "loss", and may return None.
     """
 
 

@@ -90,6 +90,8 @@ class EvalOptions:
         default=None, validator=_interval, metadata=_NO_MATHS
     )
     """Steps between validations, or `epoch`. There is always one after the last step."""
+    at_start: bool = attrs.field(default=False, metadata=_NO_MATHS)
+    """Also validate before the run's first step, as a baseline that is logged at step 0."""
     batch_size: int | None = attrs.field(
         default=None, validator=optional(ge(1)), metadata=_NO_MATHS
     )

@@ -40,14 +40,15 @@ class Launch:
         declared = recipe.tree.child("train").child("device")
         device = choose_device(config.train.device, declared, topology.size)
         self._recipe = recipe
+        setup = Setup(config.run.dir, device)
         self._owners = owners = Owners(
             topology=topology,
             position=Position(config.train),
             requests=Requests(topology, plugins_may_skip=registry.may_steer("on_gradients")),
             activity=Activity(),
-            metrics=Metrics(topology),
+            metrics=Metrics(topology, lambda: {**registry.instances, "model": setup.model}),
             rows=Rows(),
-            setup=Setup(config.run.dir, device),
+            setup=setup,
         )
         self._run = Run(config, registry, owners)
         self._hooks = self._run.hook

@@ -1,6 +1,7 @@
 """Validation and test. They leave no trace on the training."""
 
 import itertools
+import logging
 from collections.abc import Mapping
 from types import MappingProxyType
 
@@ -20,7 +21,10 @@ from hookloop._loop.requests import Requests
 from hookloop._metrics.metrics import Metrics
 from hookloop._metrics.rows import Rows
 from hookloop._metrics.sums import means
+from hookloop._model.lazy import lazy_modules
 from hookloop._model.modules import eval_mode
+
+logger = logging.getLogger("hookloop")
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -54,6 +58,18 @@ class Evaluator:
                 if split not in position.evaluated:
                     return False
         return True
+
+    def evaluate_untrained(self) -> bool:
+        """Validates before the first step. False if it could not, or after a pause."""
+        if lazy := lazy_modules(self._model):
+            logger.warning(
+                "eval.at_start is passed over, because it would draw the weights of the lazy "
+                "module '%s' and so change the training. Call the model on a dummy batch in "
+                "build_model, or give the module its sizes.",
+                next(iter(lazy)),
+            )
+            return False
+        return self.evaluate_all("val")
 
     def evaluate(self, split: str) -> None:
         """The work of the `evaluate` hook."""

@@ -1,11 +1,12 @@
 """One forward pass: `compute_loss` under its seed and autocast."""
 
 import logging
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hookloop._data.randomness import Randomness
 from hookloop._loop.batches import Batch
@@ -63,12 +64,12 @@ class Forward:
     def without_trace(self, batch: Batch) -> Mean:
         """Returns the loss of a pass that changes no metric and no buffer."""
         with self._metrics.muted(), self._buffers.set_aside():
-            return self._weighed_loss(batch)[0]["loss"]
+            return self._weighed_loss(batch)[0].get("loss", Mean(0.0, 0))
 
     def _weighed_loss(self, batch: Batch) -> tuple[dict[str, Mean], int | None]:
         """Returns the entries, and the number of samples that they cover."""
         if (size := batch.size) is None:
-            return read_result(self._compute_loss(batch), batch.samples), batch.samples
+            return self._read(self._compute_loss(batch), batch.samples), batch.samples
         if size.is_blank:
             return self._loss_of_blank(batch)
         result = self._compute_loss(batch)
@@ -79,7 +80,7 @@ class Forward:
                 "return Mean(loss, count), with the count of what the loss is a mean over.",
                 *(size.doubt, batch.samples),
             )
-        return read_result(result, size.weight or batch.samples), batch.samples
+        return self._read(result, size.weight or batch.samples), batch.samples
 
     def _loss_of_blank(self, batch: Batch) -> tuple[dict[str, Mean], int | None]:
         """A task may draw its samples in `compute_loss`, and then needs nothing in its batches."""
@@ -91,9 +92,19 @@ class Forward:
             )
             raise
         samples = 0 if is_void(result) else batch.samples
-        return read_result(result, samples), samples
+        return self._read(result, samples), samples
+
+    def _read(self, result: object, weight: int | None) -> dict[str, Mean]:
+        return read_result(result, weight, needs_loss=not self._metrics.is_evaluating)
 
     def _compute_loss(self, batch: Batch) -> object:
+        """Returns what the hook does, less any torchmetrics objects."""
+        self._metrics.lend_states()
+        result = self._call_hook(batch)
+        has_entries = not isinstance(result, Tensor) and isinstance(result, Mapping)
+        return self._metrics.take_states(result) if has_entries else result
+
+    def _call_hook(self, batch: Batch) -> Any:
         self._randomness.set(batch.seed)
         if self._dtype is None:
             return self._hooks.compute_loss(model=self.model, batch=batch.data)

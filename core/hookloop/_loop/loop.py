@@ -47,6 +47,8 @@ class Loop:
         self._agree()
         if not position.step_finished:  # The last launch paused in a validation.
             self._finish_step()
+        if position.step == 0 and self._config.eval.at_start:
+            self._validate_at_start()
 
         while not self.done() and requests.pause is None:
             if not position.epoch_started:
@@ -92,6 +94,11 @@ class Loop:
         self._saver.poll()
         if self._requests.save and not self.done():
             self._saver.save()
+
+    def _validate_at_start(self) -> None:
+        if self._evaluator.evaluate_untrained():
+            self._row_writer.write_scores()
+        self._agree()
 
     def _validate_and_log(self) -> bool:
         """Returns False if a pause has interrupted the validation."""

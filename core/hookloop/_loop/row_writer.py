@@ -42,9 +42,18 @@ class RowWriter:
             self._mistakes.check_between_steps()
             row = join(self._core_metrics(), row, "the loop", "the task or a plugin")
             hooks.derive_metrics(metrics=row)
-        if row := self._rows.extend(position.step, row):
-            self._append(position.step, row)
-            hooks.on_metrics(metrics=MappingProxyType(row))
+        self._announce(row)
+
+    def write_scores(self) -> None:
+        """Writes the evaluations' metrics alone, before there is a step to report on."""
+        self._activity.enter("events")
+        self._events.seed("on_metrics")
+        self._announce({})
+
+    def _announce(self, training: Mapping[str, float]) -> None:
+        if row := self._rows.extend(self._position.step, training):
+            self._append(self._position.step, row)
+            self._events.hooks.on_metrics(metrics=MappingProxyType(row))
 
     def _core_metrics(self) -> dict[str, float]:
         found = {"epoch": self._position.epoch, **self._rates.used}

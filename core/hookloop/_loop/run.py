@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Literal, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -248,7 +248,7 @@ class Run:
         return self._metrics.counted()
 
     @property
-    def collected(self) -> Mapping[str, Tensor]:
+    def collected(self) -> Mapping[str, Any]:
         """What `collect` gathered, on the CPU. For `derive_metrics` and `on_eval_end`."""
         return self._metrics.collected
 
@@ -276,11 +276,14 @@ class Run:
         if not self._guards.serves_observer():
             self._metrics.count(name, n)
 
-    def collect(self, name: str, tensor: Tensor) -> None:
+    def collect(self, name: str, tensor: Tensor | Sequence[Any]) -> None:
         """Gathers `tensor` along its first dimension over an evaluation split and all ranks.
 
         Use it for a metric that is not a mean, such as AUROC. `derive_metrics` finds the result in
         `run.collected[name]`. It is ignored in training.
+
+        It also takes a list with one item a sample, such as texts. The result is then one list in
+        the data's order, as it is for tensors whose rows differ in shape from batch to batch.
         """
         if not self._guards.serves_observer():
             self._metrics.collect(name, tensor)

@@ -31,7 +31,10 @@ def add_to_loss(result: LossResult, term: Tensor, name: str | None = None) -> Lo
     loss's weight, and with a `name` it is also logged on its own, as `train/NAME` and `val/NAME`.
     """
     check_scalar(name or "term", term)
-    read_result(result, 1)  # A task's wrong result gets the same error as it would without this.
+    if result is None or (isinstance(result, Mapping) and "loss" not in result):
+        return result  # An evaluation need not have a loss. In training, core refuses this.
+    # A task's wrong loss gets the same error as it would without this.
+    as_mean("loss", result["loss"] if isinstance(result, Mapping) else result, 1)
     entries: dict[str, Any] = dict(result) if isinstance(result, Mapping) else {"loss": result}
     if name in entries:
         raise ValueError(f"compute_loss has returned '{name}' already. Use another name.")
@@ -76,7 +79,9 @@ def as_mean(name: str, value: object, weight: float | None) -> Mean:
     return value
 
 
-def read_result(result: object, samples: int | None) -> dict[str, Mean]:
+def read_result(result: object, samples: int | None, *, needs_loss: bool = True) -> dict[str, Mean]:
+    if not needs_loss and (result is None or isinstance(result, Mapping)):
+        return {name: as_mean(name, value, samples) for name, value in (result or {}).items()}
     if result is None:
         raise TypeError("compute_loss returned None. Return a tensor, a Mean or a mapping of them.")
     if isinstance(result, Tensor) or not isinstance(result, Mapping):
@@ -86,12 +91,14 @@ def read_result(result: object, samples: int | None) -> dict[str, Mean]:
 
 def is_bare(result: object) -> bool:
     """Whether the loss in what `compute_loss` returned has no weight of its own."""
-    return not isinstance(result.get("loss") if isinstance(result, Mapping) else result, Mean)
+    loss = result.get("loss") if isinstance(result, Mapping) else result
+    return loss is not None and not isinstance(loss, Mean)
 
 
 def is_void(result: object) -> bool:
     """Whether the loss is what a task makes of no samples: 0, NaN, or a mean of weight 0."""
-    loss = read_result(result, 1)["loss"]
+    if (loss := read_result(result, 1, needs_loss=False).get("loss")) is None:
+        return False
     return bool(loss.weight == 0 or loss.value == 0 or loss.value != loss.value)
 
 

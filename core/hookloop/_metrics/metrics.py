@@ -1,15 +1,16 @@
 """Takes in what tasks and plugins report on one rank, and adds it up over all."""
 
 import math
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hookloop._distributed.topology import Topology
+from hookloop._metrics.collected import Piece, join_pieces, piece_of
 from hookloop._metrics.mean import Mean
+from hookloop._metrics.objects import Exported, MetricObjects
 from hookloop._metrics.sums import Sums, Totals, combine, means
 
 
@@ -31,16 +32,18 @@ def two_sources(name: str, first: str, second: str) -> ValueError:
 
 
 class Metrics:
-    """Owns the means, the counters and the collected tensors that have been reported."""
+    """Owns the means, the counters and the collected values that have been reported."""
 
-    def __init__(self, topology: Topology) -> None:
-        self.collected: Mapping[str, Tensor] = {}
+    def __init__(self, topology: Topology, holders: Callable[[], Mapping[str, object]]) -> None:
+        """`holders` gives the task, the plugins and the model, which may hold metric objects."""
+        self.collected: Mapping[str, Piece] = {}
+        self._objects = MetricObjects(topology, holders)
         self._topology = topology
         self._window = _Window()
         self._epoch = Sums()
         self._counters = Sums()
         self._counted_by_all: Totals = {}
-        self._collecting: list[tuple[int, str, Tensor]] = []
+        self._collecting: list[tuple[int, str, Piece]] = []
         self._commits = 0
         self._split: str | None = None
         self._muted = False
@@ -49,6 +52,18 @@ class Metrics:
         """A token of the update that a plugin has asked for, while it is under way."""
         self._counted_in: dict[str, object] = {}
         """The first of the step's updates that has added to each counter."""
+
+    @property
+    def is_evaluating(self) -> bool:
+        return self._split is not None
+
+    def lend_states(self) -> None:
+        """Readies the metric objects for a call of `compute_loss`."""
+        self._objects.lend(f"{self._split or self._prefix}/")
+
+    def take_states(self, result: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Records the metric objects that `compute_loss` has returned, and returns the rest."""
+        return self._objects.take(result, f"{self._split or self._prefix}/", keep=not self._muted)
 
     def add_batch(self, result: Mapping[str, Mean], samples: int | None) -> None:
         if self._muted:
@@ -84,10 +99,9 @@ class Metrics:
         if self._split is None and not self._muted and not is_repeat:
             self._counters.add(name, amount)
 
-    def collect(self, name: str, values: Tensor) -> None:
+    def collect(self, name: str, values: object) -> None:
         if self._split is not None and not self._muted:
-            kept = torch.atleast_1d(values.detach().to("cpu", copy=True))
-            self._collecting.append((self._commits, name, kept))
+            self._collecting.append((self._commits, name, piece_of(name, values)))
 
     def counted(self) -> dict[str, float]:
         found = self._counters.totals() if self._topology.size == 1 else self._counted_by_all
@@ -100,11 +114,13 @@ class Metrics:
         """Makes the reported values final. It is called after each step and evaluation batch."""
         self._commits += 1
         self._counted_in.clear()
+        self._objects.commit()
         for sums in self._all_sums():
             sums.commit()
 
     def roll_back(self) -> None:
         """Forgets what a step that failed has reported."""
+        self._objects.roll_back()
         for sums in self._all_sums():
             sums.roll_back()
 
@@ -114,7 +130,9 @@ class Metrics:
         A name that has been `written` for this step already keeps its terms for the next row.
         """
         self.commit()
-        window, epoch, counters = _over_ranks(self._gather())
+        sums, objects = self._gather(self._objects.export())
+        window, epoch, counters = _over_ranks(sums)
+        window = self._with_objects(window, objects)
         self._counted_by_all = counters
         own = self._window.sums
         own.reset({name: sums for name, sums in own.totals().items() if name in written})
@@ -125,13 +143,20 @@ class Metrics:
 
     def take_split(self) -> Totals:
         """The sums of the split being evaluated, over all ranks. It also fills `collected`."""
-        parts = self._topology.gather((self._window.sums.totals(), self._collecting))
-        pieces: dict[str, list[Tensor]] = {}
+        mine = self._window.sums.totals(), self._collecting, self._objects.export()
+        totals, collected, objects = zip(*self._topology.gather(mine), strict=True)
+        pieces: dict[str, list[Piece]] = {}
         # By batch and then by rank, which is the dataset's own order.
-        for _, name, piece in sorted((e for _, part in parts for e in part), key=lambda e: e[0]):
+        for _, name, piece in sorted((e for part in collected for e in part), key=lambda e: e[0]):
             pieces.setdefault(name, []).append(piece)
-        self.collected = {name: torch.cat(kept) for name, kept in pieces.items()}
-        return combine(totals for totals, _ in parts)
+        self.collected = {name: join_pieces(kept) for name, kept in pieces.items()}
+        return self._with_objects(combine(totals), objects)
+
+    def _with_objects(self, totals: Totals, by_rank: Sequence[Exported]) -> Totals:
+        values = self._objects.compute(by_rank)
+        if shared := values.keys() & totals.keys():
+            raise two_sources(min(shared), "a metric object", "a mean")
+        return totals | {name: (value, 1.0) for name, value in values.items()}
 
     def drop_collected(self) -> None:
         self.collected = {}
@@ -149,7 +174,8 @@ class Metrics:
     def evaluating(self, split: str) -> Iterator[None]:
         training, self._window, self._split = self._window, _Window(), split
         try:
-            yield
+            with self._objects.evaluating():
+                yield
         finally:
             self._window, self._split, self._collecting = training, None, []
 
@@ -163,13 +189,17 @@ class Metrics:
             self._muted = before
 
     def state_dict(self) -> dict[str, Any]:
-        return {"ranks": self._gather()}
+        sums, objects = self._gather(self._objects.state_dict())
+        return {"ranks": sums, "objects": objects} if any(objects) else {"ranks": sums}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         by_rank, rank = state["ranks"], self._topology.rank
+        objects = state.get("objects", [])
         if len(by_rank) == self._topology.size:
             mine = by_rank[rank]
+            self._objects.load_state_dict(objects[rank : rank + 1])
         else:
+            self._objects.load_state_dict(objects if rank == 0 else [])
             mine = _over_ranks(by_rank) if rank == 0 else [{}, {}, {}]
         for sums, totals in zip(self._all_sums(), mine, strict=True):
             sums.reset(totals)
@@ -178,8 +208,10 @@ class Metrics:
     def _all_sums(self) -> tuple[Sums, Sums, Sums]:
         return self._window.sums, self._epoch, self._counters
 
-    def _gather(self) -> list[list[Totals]]:
-        return self._topology.gather([sums.totals() for sums in self._all_sums()])
+    def _gather(self, objects: Any) -> tuple[list[list[Totals]], list[Any]]:
+        """Every rank's sums and every rank's `objects`, in one collective."""
+        parts = self._topology.gather(([sums.totals() for sums in self._all_sums()], objects))
+        return [sums for sums, _ in parts], [objects for _, objects in parts]
 
 
 def _over_ranks(by_rank: list[list[Totals]]) -> list[Totals]:

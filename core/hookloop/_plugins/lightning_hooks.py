@@ -65,7 +65,10 @@ _GROUPS = {
     ): "a plain method `load_state_dict(state)`, with no @hookimpl",
     ("on_exception",): "`on_error`",
     ("teardown", "on_fit_end"): "`on_run_end`, which fires after a failure too",
-    ("on_sanity_check_start", "on_sanity_check_end"): "none, as there is no sanity check",
+    (
+        "on_sanity_check_start",
+        "on_sanity_check_end",
+    ): "`on_eval_start` and `on_eval_end` at step 0, with eval.at_start in the config",
     ("predict_step",): "`predict_batch`",
     ("predict_dataloader",): "`build_dataset`, for the split predict",
     (

@@ -137,9 +137,9 @@ class Checkpoint:
         self._tick(run)
 
     @hookimpl
-    def on_eval_end(self, split: str) -> None:
+    def on_eval_end(self, run: Run, split: str) -> None:
         self._advanced = True
-        self._validated |= split.startswith("val")
+        self._validated |= split.startswith("val") and run.step > 0
 
     def _tick(self, run: Run) -> None:
         self._timer.tick()

@@ -27,9 +27,12 @@ _SCRATCH = ".scratch-"
 
 
 def steps_by_score(metrics: Mapping[int, Mapping[str, float]], metric: str, mode: str) -> list[int]:
-    """The steps that have a score, best first. Of two equals, the earlier wins."""
+    """The steps that have a score, best first. Of two equals, the earlier wins.
+
+    The score of step 0 is a baseline of untrained weights, and does not compete.
+    """
     sign = 1 if mode == "min" else -1
-    scores = [(sign * row[metric], step) for step, row in metrics.items() if metric in row]
+    scores = [(sign * row[metric], step) for step, row in metrics.items() if step and metric in row]
     return [step for _, step in sorted(scores)]
 
 

@@ -74,8 +74,9 @@ class MetricMonitor(abc.ABC):
         return data
 
     @hookimpl
-    def on_eval_end(self, split: str) -> None:
-        self._validated = split.startswith("val")
+    def on_eval_end(self, run: Run, split: str) -> None:
+        # The validation before the first step is a baseline, which must not change the training.
+        self._validated = split.startswith("val") and run.step > 0
 
     # The last step is validated even when it is not due. That validation is not counted: if the
     # run is lengthened later, it must go on as one that was long from the start.
