@@ -55,6 +55,7 @@ def main():
         for done, (seed, failure) in enumerate(zip(seeds, results, strict=True), 1):
             if failure:
                 failures[failure[0]].append((seed, str(failure[1]).strip()))
+                print(f"seed {seed}: {failure[0]}", file=sys.stderr)
             if done % 100 == 0:
                 print(f"{done} cases, {sum(map(len, failures.values()))} failed", file=sys.stderr)
 

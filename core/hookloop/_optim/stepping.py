@@ -47,7 +47,7 @@ class ClosureStepper:
             marks = None
             return torch.tensor(loss if is_current else recompute(), dtype=torch.float64)
 
-        self._optimizer.step(closure=closure)  # type: ignore[call-overload]
+        self._optimizer.step(closure=closure)  # type: ignore[arg-type]
 
     def _tensors(self) -> list[Tensor]:
         parameters = [p for group in self._optimizer.param_groups for p in group["params"]]
