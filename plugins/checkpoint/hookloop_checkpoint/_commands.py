@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from contextlib import closing, redirect_stdout
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import hookloop
 from hookloop import ConfigError
@@ -151,11 +151,11 @@ def export(argv: list[str]) -> None:
     if output.exists() and not args.force:
         raise ConfigError(f"{output} exists. Replace it with --force, or name another with -o.")
 
-    from hookloop_checkpoint._reader import open_chosen, without_compile_prefixes
+    from hookloop_checkpoint._reader import kept_weights, open_chosen, without_compile_prefixes
     from hookloop_checkpoint._tensors import DTYPE_NAMES, StoredTensor, stream
 
     state = open_chosen(args.run, args.checkpoint)
-    kept = _kept_weights(state)
+    kept = kept_weights(state)
     if args.weights is not None and args.weights not in kept:
         fix = f"Choose from: {', '.join(kept)}." if kept else "No plugin has, so leave it out."
         raise ConfigError(f"--weights: '{args.weights}' has none at step {state['step']}. {fix}")
@@ -178,17 +178,6 @@ def export(argv: list[str]) -> None:
     print(f"Wrote the {whose}weights of step {state['step']} to {output}.")
     for name in () if args.weights else kept:
         print(f"These are the trained weights. For those of '{name}', add --weights {name}.")
-
-
-def _kept_weights(state: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """By plugin: the "weights" in its state, if those are entries of the model's state_dict."""
-    plugins = state["rank"].get("plugins", {}).items()
-    found = {name: own.get("weights") for name, own in plugins if isinstance(own, dict)}
-    return {
-        name: weights
-        for name, weights in found.items()
-        if isinstance(weights, dict) and weights and weights.keys() <= state["model"].keys()
-    }
 
 
 @_without_traceback

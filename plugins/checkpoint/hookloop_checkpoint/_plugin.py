@@ -4,7 +4,7 @@ import functools
 import logging
 import math
 from collections.abc import Generator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -13,6 +13,7 @@ from attrs.validators import ge, optional
 
 from hookloop import ConfigError, Run, hookimpl
 from hookloop.kit import suggest
+from hookloop_checkpoint._best_weights import best_swapped_in
 from hookloop_checkpoint._finite import FiniteCheck
 from hookloop_checkpoint._reader import initial_weights, resume
 from hookloop_checkpoint._store import CheckpointStore, steps_by_score
@@ -49,6 +50,8 @@ class Best:
     """Whether less or more is better. A name that ends in `loss` needs none: less is."""
     keep: int = attrs.field(default=1, validator=ge(1))
     """How many of the best to keep."""
+    test: bool = False
+    """Score the test split with the best checkpoint's weights, and not with the last ones."""
 
     def __attrs_post_init__(self) -> None:
         if self.mode not in ("min", "max") and (self.mode or not self.metric.endswith("loss")):
@@ -85,6 +88,7 @@ class Checkpoint:
     _warned_of_weights: bool = attrs.field(init=False, repr=False, default=False)
     _saved: dict[int, Mapping[str, float]] = attrs.field(init=False, repr=False, factory=dict)
     """The metrics of each step that has been saved, even if its checkpoint was pruned since."""
+    _latest_save: Future[Path] | None = attrs.field(init=False, repr=False, default=None)
     _first_step: int = attrs.field(init=False, repr=False, default=1)
     _advanced: bool = attrs.field(init=False, repr=False, default=False)
     _validated: bool = attrs.field(init=False, repr=False, default=False)
@@ -131,6 +135,15 @@ class Checkpoint:
         self._tick(run)
         if (self.every and run.step % self.every == 0) or self._timer.save_is_due():
             run.request_checkpoint()
+
+    @hookimpl(wrapper=True, trylast=True)  # It overrides an average that has been swapped in.
+    def evaluate(self, run: Run, split: str) -> Generator[None, None, None]:
+        # Without a writer this is `hookloop.evaluate`, whose caller has chosen the checkpoint.
+        if not (self.best and self.best.test and self._writer and split.startswith("test")):
+            return (yield)
+        wait([self._latest_save] if self._latest_save else [])  # It may be the best.
+        with best_swapped_in(run, split):
+            return (yield)
 
     @hookimpl
     def on_eval_batch_end(self, run: Run) -> None:
@@ -189,6 +202,7 @@ class Checkpoint:
         future = self._writer.save(
             state, background=self.background, after_failure=failed, nonfinite=nonfinite
         )
+        self._latest_save = future
         future.add_done_callback(lambda _: timer.end_save())
         timer.return_to_loop()
         if self.best is not None and not nonfinite:

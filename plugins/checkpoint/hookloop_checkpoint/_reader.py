@@ -183,6 +183,24 @@ def initial_weights(run: Run, source: Path) -> dict[str, Any]:
     return _read_for_loop(run, {"model": {here.get(name, name): w for name, w in weights.items()}})
 
 
+def kept_weights(state: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """By plugin: the "weights" in its state, if those are entries of the model's state_dict."""
+    plugins = state["rank"].get("plugins", {}).items()
+    found = {name: own.get("weights") for name, own in plugins if isinstance(own, dict)}
+    return {
+        name: weights
+        for name, weights in found.items()
+        if isinstance(weights, dict) and weights and weights.keys() <= state["model"].keys()
+    }
+
+
+def open_best(run: Run) -> dict[str, Any] | None:
+    """The unread state of the run's best checkpoint, if one has a score. Every rank calls it."""
+    store = CheckpointStore(run.dir)
+    folders = _from_rank_0(run, lambda: store.candidates("best") if store.by_score() else [])
+    return open_state(_first_intact_on_all_ranks(run, folders)) if folders else None
+
+
 def without_compile_prefixes(weights: Mapping[str, Any]) -> dict[str, Any]:
     """A module that its task passed through `torch.compile` has `_orig_mod.` in its keys."""
     return {name.replace("_orig_mod.", ""): value for name, value in weights.items()}
