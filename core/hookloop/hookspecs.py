@@ -18,6 +18,7 @@ on_run_start
   (the build hooks, parallelize, load_checkpoint)
   on_train_start
     on_epoch_start
+      (build_sampler)
       on_step_start
         (build_rollout)                             if the model makes the data
         (train_step)                                each of whose updates has:
@@ -119,6 +120,21 @@ def build_loader(run: Run, split: str, dataset: Any) -> Iterable[Any] | None:
 
     Use it for length buckets and token budgets. The loader is iterated once an epoch, one batch
     ahead of the loop, and `train.accumulate` of its batches make a step.
+    """
+
+
+@hookspec(firstresult=True)
+def build_sampler(run: Run, dataset: Any) -> Iterable[int] | None:
+    """Returns one epoch's indices into the training dataset, for all ranks together, or None.
+
+    Use it to balance classes or for a curriculum. Return a torch `Sampler` or any other iterable,
+    whose length is the epoch's. None selects the order that `train.shuffle` gives. It fires each
+    epoch, after `on_epoch_start`, with the global generators seeded alike on all ranks. Core
+    batches the indices, shares them out and saves them, so a resume does not ask again.
+
+    Under `train.epochs` it fires once more, before the schedulers are built, if `run.total_steps`
+    may be needed that early: by a plugin's `build_scheduler` or `on_train_start`, or by a scheduler
+    class in the config.
     """
 
 

@@ -33,6 +33,7 @@ class RunState:
     rows: Owner
     update: Owner
     feed: Owner
+    sampling: Owner | None
     data: object
     """The user's training data, whose own state is part of the feed's."""
     plugins: Owner
@@ -76,6 +77,8 @@ class RunState:
             "loop": encode(loop, "the loop's state"),
             "rank": {"data": data, "plugins": self.plugins.state_dict()},
         }
+        if self.sampling is not None:
+            state["sampler"] = encode(self.sampling.state_dict(), "the sampler's order")
         if attributes := self.attributes.state_dict():
             state["rank"]["attributes"] = attributes
         if held := self.held.state_dict():
@@ -99,6 +102,8 @@ class RunState:
         self.attributes.load_state_dict(saved["rank"].get("attributes", {}))
         self.held.load_state_dict(saved["rank"].get("held", {}))
         self.feed.load_state_dict(decode(saved["rank"]["data"], owner=self.data))
+        if self.sampling is not None and "sampler" in saved:
+            self.sampling.load_state_dict(decode(saved["sampler"]))
         self.model.load_switches(loop["switches"])
 
     def load_plugins_and_optimizers(self, saved: Mapping[str, Any], *, changed: bool) -> None:

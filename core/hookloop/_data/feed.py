@@ -169,9 +169,13 @@ class Feed:
         if not self.has_data:
             return 0
         if self._is_mid_epoch():
-            self._note_hidden_state()
-            self.source.set_epoch(epoch)
+            self.set_epoch(epoch)
         return self.source.steps_left(self.cursor)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Tells the data its epoch before the first read, which starts from the same state."""
+        self._note_hidden_state()
+        self.source.set_epoch(epoch)
 
     def _is_mid_epoch(self) -> bool:
         return bool(self.cursor.keys() - {"carried"})

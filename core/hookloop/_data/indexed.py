@@ -14,6 +14,7 @@ from hookloop._data.counting import Count, Counted, collate_and_count, count_col
 from hookloop._data.generators import Generators
 from hookloop._data.order import Order
 from hookloop._data.randomness import seed_host
+from hookloop._data.sampled import Indices, SampledOrder
 from hookloop._data.source import Batching, Cursor, LoadedBatch, announce_epoch
 from hookloop._data.workers import in_workers, iterate
 
@@ -113,13 +114,31 @@ class Indexed:
         self._fetcher = _Fetcher(dataset, collate)
         self._batching = batching
         self._warned_of_copies = False
+        self.sampled: Indices | None = None
+        """The epoch's order, where a sampler has given it."""
+        self._expected_length: int | None = None
 
     @property
     def data(self) -> Any:
         return self._dataset
 
+    def follow(self, indices: Indices | None) -> None:
+        """Takes the epoch's order from a sampler. None stands for core's own."""
+        self.sampled, self._expected_length = indices, None
+
+    def expect(self, length: int) -> None:
+        """Counts on an epoch of that many samples until its order is known."""
+        self._expected_length = length
+
+    @property
+    def _length(self) -> int:
+        return self._expected_length or len(self._dataset if self.sampled is None else self.sampled)
+
     def steps_left(self, cursor: Cursor) -> int:
-        whole, rest = divmod(self._samples_left(cursor), self._batching.step_size)
+        return self.steps_for(self._samples_left(cursor))
+
+    def steps_for(self, samples: int) -> int:
+        whole, rest = divmod(samples, self._batching.step_size)
         return max(0, whole + (rest > 0 and not self._batching.drop_last))
 
     def passes(self, cursor: Cursor) -> tuple[int, int]:
@@ -130,7 +149,7 @@ class Indexed:
         return mine, most
 
     def _samples_left(self, cursor: Cursor) -> int:
-        return len(self._dataset) - int(cursor.get("sample", 0))
+        return self._length - int(cursor.get("sample", 0))
 
     def fixed_facts(self) -> dict[str, Any]:
         return {"the training data's samples": len(self._dataset)}
@@ -141,6 +160,8 @@ class Indexed:
     def set_epoch(self, epoch: int) -> None:
         seed_host(self._batching.seed_at(epoch))
         announce_epoch(epoch, self._dataset)
+        if self.sampled is not None:  # A resumed run's dataset may have lost samples.
+            self.sampled = self.sampled[self.sampled < len(self._dataset)]
 
     def batches(self, epoch: int, cursor: Cursor) -> Generator[LoadedBatch, None, None]:
         batching = self._batching
@@ -183,8 +204,9 @@ class Indexed:
         self, epoch: int, cursor: Cursor
     ) -> Iterator[tuple[_Request, tuple[bool, bool, Cursor]]]:
         """A rank with no share of a step gets one batch of no samples, to keep its place by."""
-        batching, length = self._batching, len(self._dataset)
-        order = Order(length, batching.seed_at(epoch) if batching.shuffle else None)
+        batching, length = self._batching, self._length
+        key = batching.seed_at(epoch) if batching.shuffle else None
+        order = Order(length, key) if self.sampled is None else SampledOrder(self.sampled)
         done = cursor.get("sample", 0)
         for steps_after in reversed(range(self.steps_left(cursor))):
             samples = min(batching.step_size, length - done)

@@ -40,6 +40,7 @@ def build_sources(
     stateful: Collection[object],
     roll_out: Callable[[int], Any] | None,
     datasets: Mapping[str, Any],
+    has_sampler: bool,
 ) -> dict[str, Source]:
     """`stateful` are the plugins that save their own state, generators included.
 
@@ -71,7 +72,7 @@ def build_sources(
     caps = {"val": config.eval.max_samples, "test": config.eval.max_test_samples}
     sources: dict[str, Source] = {}
     if roll_out is not None:
-        _check_rollouts(config, has_dataset="train" in datasets)
+        _check_rollouts(config, has_dataset="train" in datasets, has_sampler=has_sampler)
         collate = hooks.build_collate(split="train") or nested.collate
         contents, size = Contents({"collate": collate}, stateful), train.micro_batch_size
         sources["train"] = Rollouts(
@@ -88,7 +89,8 @@ def build_sources(
         batching = attrs.evolve(batching, split=split, max_samples=caps.get(split.split("/")[0]))
         source = _source(hooks, dataset, batching, stateful)
         _require_same(f"'{split}' data", source.shards_itself or source.fixed_facts(), topology)
-        if set(topology.gather(source.steps_left({}))) == {0}:
+        is_sampled = has_sampler and split == "train"  # A sampler may repeat samples.
+        if not is_sampled and set(topology.gather(source.steps_left({}))) == {0}:
             fix = "Lower train.batch_size, or unset train.drop_last."
             fix = fix if batching.drop_last else "Give it samples, or return None for the split."
             raise ConfigError(f"the '{split}' data is too short for a single batch. {fix}")
@@ -96,7 +98,9 @@ def build_sources(
     return sources
 
 
-def _check_rollouts(config: Config, *, has_dataset: bool) -> None:
+def _check_rollouts(config: Config, *, has_dataset: bool, has_sampler: bool) -> None:
+    if has_sampler:
+        raise ConfigError("rollouts have no dataset for build_sampler to order. Remove that hook.")
     if has_dataset:
         raise ConfigError(
             "the task has both build_rollout and 'train' data. Return None for that split. Or, to "

@@ -29,6 +29,7 @@ from hookloop._loop.owners import Owners
 from hookloop._loop.prediction import Predictor
 from hookloop._loop.rollout import Rollout
 from hookloop._loop.run import Run
+from hookloop._loop.sampling import Sampling
 from hookloop._loop.sharded_calls import ShardedCalls, collective_modules
 from hookloop._model.buffers import Buffers
 from hookloop._model.build import build_model, compiled
@@ -57,6 +58,7 @@ class Job:
     feeds: Mapping[str, Feed]
     events: Events
     batches: Batches
+    sampling: Sampling | None
     forward: Forward
     updates: Updates
     footprint: Footprint
@@ -127,6 +129,7 @@ class Builder:
             self._recipe.registry, optimizers_draw=any(map(may_use_randomness, optimizers))
         )
         events = Events(hooks, seeded, randomness, own.position, own.activity)
+        sampling = self._sampling(feeds)
         updates = self._updates(model, events, reduction)
         batches = Batches(hooks, randomness, own.position, own.activity, own.metrics, own.topology)
         forward = Forward(
@@ -165,6 +168,7 @@ class Builder:
             feeds=feeds,
             events=events,
             batches=batches,
+            sampling=sampling,
             forward=forward,
             updates=updates,
             footprint=footprint,
@@ -206,6 +210,7 @@ class Builder:
             stateful=stateful,
             roll_out=rollout,
             datasets=recipe.purpose.datasets(self._hooks, has_rollouts=rollout is not None),
+            has_sampler=bool(recipe.registry.implementers("build_sampler")),
         )
         own.position.count_steps(own.topology.gather(sources["train"].steps_left({})))
         if recipe.purpose.trains and not recipe.registry.replaces("build_scheduler"):
@@ -223,6 +228,20 @@ class Builder:
             randomness=self._randomness,
             gathers=shards_model(options, own.topology) and not registry.replaces("parallelize"),
         )
+
+    def _sampling(self, feeds: Mapping[str, Feed]) -> Sampling | None:
+        own, recipe, registry = self._owners, self._recipe, self._recipe.registry
+        if not (plugins := registry.implementers("build_sampler")) or not recipe.purpose.trains:
+            return None
+        sampling = Sampling(
+            self._hooks, feeds["train"], own.position, own.topology, self._randomness
+        )
+        is_needed = recipe.schedule.fixes_total or registry.may_steer(
+            "build_scheduler", "on_train_start"
+        )
+        if is_needed and recipe.config.train.epochs is not None:
+            sampling.foresee_length([plugin.instance for plugin in plugins if plugin.has_state])
+        return sampling
 
     def _model(self) -> nn.Module:
         own, options = self._owners, self._recipe.config.train

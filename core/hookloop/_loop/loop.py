@@ -12,6 +12,7 @@ from hookloop._loop.length_check import LengthCheck
 from hookloop._loop.position import Position
 from hookloop._loop.requests import Requests
 from hookloop._loop.row_writer import RowWriter
+from hookloop._loop.sampling import Sampling
 from hookloop._loop.saver import Saver
 from hookloop._loop.train_step import TrainStep
 from hookloop._loop.transaction import Transaction
@@ -28,6 +29,7 @@ class Loop:
     _feed: Feed
     _events: Events
     _transaction: Transaction
+    _sampling: Sampling | None
     _train_step: TrainStep
     _rates: Rates
     _evaluator: Evaluator
@@ -115,6 +117,8 @@ class Loop:
     def _start_epoch(self) -> None:
         with self._attributes.watching():
             self._events.fire("on_epoch_start")
+        if self._sampling is not None:
+            self._sampling.start_epoch(self._rates)
         self._position.start_epoch()
 
     def _end_epoch(self) -> None:

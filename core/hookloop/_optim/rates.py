@@ -52,6 +52,13 @@ class Rates:
                             rates.setdefault(f"{metric}/{name}", rate)
         self.used = rates if len(self._families) == 1 else self.used | rates
 
+    def follow_total(self) -> None:
+        """Sets the first step's rates anew, for a run whose length has only now become known."""
+        for schedule in self.schedules:
+            if not schedule.written():
+                schedule.lay_out()
+                schedule.note_rates()
+
     def end_step(self) -> bool:
         """Moves every schedule on by a step. Returns whether any optimizer was stepped in it."""
         stepped, self._stepped = self._stepped, set()

@@ -247,6 +247,11 @@ class ScheduleRecipe:
         return self._needs_total or not hasattr(self._target, "needs_total")
 
     @property
+    def fixes_total(self) -> bool:
+        """Whether the scheduler takes the run's length once and for all, when it is built."""
+        return self._factor is None and self.follows_total
+
+    @property
     def _needs_total(self) -> bool:
         has_ratio = isinstance(self._factor, Constant) and self._factor.warmup_ratio > 0
         return has_ratio or bool(getattr(self._target, "needs_total", False))

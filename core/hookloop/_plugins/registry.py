@@ -32,7 +32,7 @@ _IN_EVERY_STEP = (
     *("on_batch_end", "on_gradients", "optimizer_step", "on_step_end"),
     *("on_eval_batch_start", "on_eval_batch_end"),
 )
-_LATE_HOOKS = ("train_step", "predict_batch", "build_rollout")
+_LATE_HOOKS = ("train_step", "predict_batch", "build_rollout", "build_sampler")
 """Hooks that came after 0.1.0. A plugin that uses such a name in its own way goes on working."""
 _OFFER_UPDATE = [
     name
