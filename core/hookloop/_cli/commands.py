@@ -5,6 +5,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import hookloop
 from hookloop import hookspecs
@@ -32,23 +33,53 @@ def train(argv: list[str]) -> int:
         action="store_true",
         help="resume even though the config's maths has changed",
     )
+    parser.add_argument(
+        "--smoke",
+        action="store_true",
+        help="try a few steps, a resume, validation and test, in a temporary folder",
+    )
     parser.add_argument("--nproc", type=int, metavar="N", help="train on N ranks of this machine")
     args = parser.parse_intermixed_args(argv)
-    is_rank = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
-    if args.nproc is not None and (args.nproc < 1 or is_rank):
+    if args.nproc is not None and (args.nproc < 1 or _is_rank()):
         parser.error("--nproc takes 1 or more, and is left out under torchrun.")
+    if not args.smoke:
+        return _train(args)
 
+    from hookloop._cli.smoke import FOLDER_VARIABLE, smoke_environment
+
+    if _is_rank() and FOLDER_VARIABLE not in os.environ:
+        parser.error("--smoke makes one temporary folder for all ranks. Use --nproc, not torchrun.")
+    with nullcontext() if _is_rank() else smoke_environment():
+        return _train(args)
+
+
+def _is_rank() -> bool:
+    return "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+def _train(args: argparse.Namespace) -> int:
+    smoke = None
+    if args.smoke:
+        from hookloop._cli.smoke import SmokeTest
+
+        smoke = SmokeTest.of(args.config, args.overrides)
     if args.nproc not in (None, 1):
         from hookloop._cli.ranks import start_torchrun
         from hookloop._launch.recipe import load_recipe
 
-        config = load_recipe(args.config, args.overrides).config  # a mistake is reported once
-        flags = ["--accept-changes"] * args.accept_changes
+        # A mistake in the config is reported here, once, and not by each rank.
+        config = (smoke or load_recipe(args.config, args.overrides)).config
+        flags = ["--accept-changes"] * args.accept_changes + ["--smoke"] * args.smoke
         return start_torchrun(args.nproc, config, [args.config, *args.overrides, *flags])
     try:
-        hookloop.train(args.config, overrides=args.overrides, accept_changes=args.accept_changes)
+        if smoke is None:
+            hookloop.train(
+                args.config, overrides=args.overrides, accept_changes=args.accept_changes
+            )
+        else:
+            smoke.run()
     except Exception as error:
-        if is_rank and not isinstance(error, hookloop.ConfigError):
+        if _is_rank() and not isinstance(error, hookloop.ConfigError):
             from hookloop._cli.ranks import exit_as_failed_rank
 
             exit_as_failed_rank(error)

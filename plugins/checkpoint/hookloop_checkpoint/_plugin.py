@@ -63,6 +63,7 @@ class Checkpoint:
     """Saves the run, and resumes it when the same command runs again."""
 
     observer: ClassVar[bool] = True
+    joins_smoke_test: ClassVar[bool] = True
     keeps_final_weights: ClassVar[bool] = True
 
     every: int | None = attrs.field(default=None, validator=optional(ge(1)))

@@ -20,6 +20,7 @@ class Progress:
     """Shows how the run is going: a live bar on a terminal, plain lines anywhere else."""
 
     observer: ClassVar[bool] = True
+    joins_smoke_test: ClassVar[bool] = True
 
     bar: bool = True
     """Draw a live bar where standard output is a terminal. `false` gives plain lines there too."""

@@ -53,6 +53,7 @@ class TensorBoard:
     """Writes metrics, media, the config and, if asked, layer statistics to `RUN/tensorboard`."""
 
     observer: ClassVar[bool] = True
+    joins_smoke_test: ClassVar[bool] = True
 
     gradients_every: int | None = attrs.field(default=None, validator=optional(ge(1)))
     """Steps between records of each layer's gradient norm, before clipping. Default: never."""
