@@ -74,6 +74,12 @@ def test_the_gans_images_reach_tensorboard_and_draw_near_to_digits():
     assert len(nearest.unique()) > 5  # A generator that has collapsed draws one or two.
 
 
+def test_the_policys_reward_rises():
+    rewards = [row["train/reward"] for row in rows(train("policy", "train.steps=40"))]
+    assert rewards[0] < 0.45
+    assert rewards[-1] > 0.7
+
+
 def transcribe(model, utterance, letters):
     """Greedy CTC decoding. The model is shown no text."""
     torch.manual_seed(0)
