@@ -9,7 +9,10 @@ from support import ROOT
 
 
 def follow(page):
-    """Saves each block that opens with a file's name, and runs the Python and hookloop commands."""
+    """Saves each block that opens with a file's name, and runs the Python and hookloop commands.
+
+    Returns the Python blocks' variables.
+    """
     scope = {"__name__": "page"}
     blocks = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
     for language, code in blocks:
@@ -22,3 +25,4 @@ def follow(page):
             for line in code.splitlines():
                 if line.startswith("hookloop "):
                     assert main(shlex.split(line, comments=True)[1:]) == 0, line
+    return scope

@@ -13,7 +13,13 @@ _GROUPS = {
         "val_dataloader",
         "test_dataloader",
     ): "`build_dataset`, with `build_collate` or `build_loader`",
-    ("training_step", "validation_step", "test_step"): "`compute_loss`; `run.split` tells which",
+    ("training_step", "validation_step", "test_step"): (
+        "`compute_loss`; `run.split` tells which. "
+        "Manual optimization's order of updates goes in `train_step`"
+    ),
+    ("manual_backward", "toggle_optimizer", "untoggle_optimizer"): (
+        "`run.update`, called from `train_step`"
+    ),
     ("training_step_end", "validation_step_end", "test_step_end"): "a wrapper of `compute_loss`",
     ("configure_optimizers",): "the config, or `build_optimizer` and `build_scheduler`",
     ("lr_scheduler_step",): "`build_scheduler`, whose scheduler is stepped once a step",
