@@ -1,11 +1,13 @@
 """The model's part of a checkpoint: its weights, and what has been frozen or put in eval mode."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from hookloop._checkpoints.weights import encode_weights, load_weights
+from hookloop._optim.modes import OptimizerModes
 
 
 class ModelState:
@@ -21,6 +23,25 @@ class ModelState:
 
     def weights(self) -> Any:
         return encode_weights(self._model)
+
+    def weight_entries(self, modes: OptimizerModes) -> dict[str, Any]:
+        """`model` has the weights that are scored, so every reader of a checkpoint gets those.
+
+        Where an optimizer trains from others, they go beside it as `training_weights`.
+        """
+        if not modes.is_training:
+            return {"model": self.weights()}
+        named, switched = (
+            self._model.named_parameters(remove_duplicate=False),
+            set(modes.parameters()),
+        )
+        same = {name for name, parameter in named if parameter not in switched}
+        with modes.evaluating():
+            scored = copy.deepcopy({k: v for k, v in self.weights().items() if k not in same})
+        weights = self.weights()
+        if modes.was_left_in_eval:
+            return {"model": weights}
+        return {"model": weights | scored, "training_weights": {k: weights[k] for k in scored}}
 
     def load_weights(self, saved: Mapping[str, Any]) -> None:
         load_weights(self._model, saved)

@@ -11,6 +11,7 @@ from hookloop._checkpoints.form_table import FormTable
 from hookloop._checkpoints.model import ModelState
 from hookloop._checkpoints.optimizers import OptimizerState
 from hookloop._config.problems import ConfigError
+from hookloop._optim.modes import OptimizerModes
 
 FORMAT = 1
 
@@ -41,6 +42,7 @@ class RunState:
     held: Owner
     model: ModelState
     optimizers: Sequence[OptimizerState]
+    modes: OptimizerModes
     forms: FormTable
     config: Mapping[str, Any]
     maths: dict[str, Any]
@@ -72,7 +74,7 @@ class RunState:
             "config": encode(self.config, "the config"),
             "maths": encode(self.maths, "the config"),
             "metrics": encode(rows["row"] | rows["waiting"], "the metrics"),
-            "model": self.model.weights(),
+            **self.model.weight_entries(self.modes),
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
             "loop": encode(loop, "the loop's state"),
             "rank": {"data": data, "plugins": self.plugins.state_dict()},
@@ -87,6 +89,18 @@ class RunState:
 
     def load_weights(self, saved: Mapping[str, Any]) -> None:
         self.model.load_weights(saved["model"])
+
+    def load_training_weights(self, saved: Mapping[str, Any]) -> None:
+        """Puts the weights from which the optimizers carry on in place of the scored ones."""
+        if "training_weights" in saved:
+            saved = self.forms.put_back(saved)
+            self.model.load_weights(saved["model"] | saved["training_weights"])
+
+    def keep_scored_weights(self, saved: Mapping[str, Any]) -> None:
+        """Puts the restored optimizers in eval mode, with the checkpoint's scored weights."""
+        if self.modes.is_training:
+            self.modes.eval()  # This moves weights that are those of eval mode already.
+            self.load_weights(self.forms.put_back(saved))
 
     def load_progress(self, saved: Mapping[str, Any]) -> None:
         """Restores where the run stood."""

@@ -42,6 +42,7 @@ from hookloop._optim.checks import (
     warn_if_meant_for_epochs,
 )
 from hookloop._optim.mistakes import Mistakes
+from hookloop._optim.modes import OptimizerModes
 from hookloop._optim.rates import Rates
 from hookloop._optim.scheduling import Schedule
 from hookloop._optim.stepping import ClosureStepper, takes_closure
@@ -61,6 +62,7 @@ class Job:
     sampling: Sampling | None
     forward: Forward
     updates: Updates
+    modes: OptimizerModes
     footprint: Footprint
     attributes: EpochAttributes
     held: HeldObjects
@@ -138,8 +140,10 @@ class Builder:
         # A save needs every rank, and no collective may follow a failure.
         rescues = self._saves and own.topology.size == 1
         footprint = Footprint(model, optimizers, self._recipe.registry, enabled=rescues)
+        modes = OptimizerModes(optimizers)
         evaluator = Evaluator(
             model=model,
+            modes=modes,
             feeds=feeds,
             batches=batches,
             forward=forward,
@@ -171,6 +175,7 @@ class Builder:
             sampling=sampling,
             forward=forward,
             updates=updates,
+            modes=modes,
             footprint=footprint,
             attributes=self._attributes(model, sources["train"]),
             held=self._held(model, sources, updates.rates),

@@ -80,6 +80,7 @@ class Launch:
 
             if folder.finished_at == owners.position.step and loop.done():
                 self._explain_nothing_to_train()
+                job.modes.eval()
                 if state is not None and final is not None:
                     restore(final, state, owners, job.feeds["train"])
                 owners.rows.note_latest(folder.last_row())

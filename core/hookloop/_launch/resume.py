@@ -33,6 +33,7 @@ def resume(
     _recognise_data(saved, state, owners, feed)
     review_changes(earlier, recipe, state.maths, accept=accept_changes)
     restore(saved, state, owners, feed)
+    state.load_training_weights(saved)
     logger.info("resumed at step %d", owners.position.step)
     lengths = owners.position.total_steps, earlier["total_steps"]
     if lengths[0] != lengths[1] and owners.requests.stop is None:
@@ -61,6 +62,8 @@ def _recognise_data(saved: Mapping[str, Any], state: RunState, owners: Owners, f
 def restore(saved: Mapping[str, Any], state: RunState, owners: Owners, feed: Feed) -> None:
     is_whole, position = has_progress(saved), owners.position
     saved = state.forms.put_back(saved)
+    if is_whole and "training_weights" in saved:  # Not every optimizer stores its mode.
+        state.modes.train()
     state.load_weights(saved)
     if not is_whole:
         return

@@ -23,6 +23,7 @@ from hookloop._metrics.rows import Rows
 from hookloop._metrics.sums import means
 from hookloop._model.lazy import lazy_modules
 from hookloop._model.modules import eval_mode
+from hookloop._optim.modes import OptimizerModes
 
 logger = logging.getLogger("hookloop")
 
@@ -32,6 +33,7 @@ class Evaluator:
     """Owns the order of the work in an evaluation. All state belongs to others."""
 
     _model: nn.Module
+    _modes: OptimizerModes
     _feeds: Mapping[str, Feed]
     _batches: Batches
     _forward: Forward
@@ -53,7 +55,7 @@ class Evaluator:
                     activity.enter("evaluation")
                     self._footprint.mark_evaluation()
                     with self._randomness.preserved(), activity.evaluating(split):
-                        self._events.hooks.evaluate(split=split)
+                        self._fire_evaluate(split)
                     activity.enter("events")
                 if split not in position.evaluated:
                     return False
@@ -70,6 +72,10 @@ class Evaluator:
             )
             return False
         return self.evaluate_all("val")
+
+    def _fire_evaluate(self, split: str) -> None:
+        with self._modes.evaluating():  # It encloses the plugins that swap in other weights.
+            self._events.hooks.evaluate(split=split)
 
     def evaluate(self, split: str) -> None:
         """The work of the `evaluate` hook."""

@@ -16,6 +16,7 @@ from hookloop._loop.sampling import Sampling
 from hookloop._loop.saver import Saver
 from hookloop._loop.train_step import TrainStep
 from hookloop._loop.transaction import Transaction
+from hookloop._optim.modes import OptimizerModes
 from hookloop._optim.rates import Rates
 
 
@@ -32,6 +33,7 @@ class Loop:
     _sampling: Sampling | None
     _train_step: TrainStep
     _rates: Rates
+    _modes: OptimizerModes
     _evaluator: Evaluator
     _row_writer: RowWriter
     _length_check: LengthCheck
@@ -42,6 +44,7 @@ class Loop:
     def train(self) -> bool:
         """Runs to the end and returns True, or to a pause and returns False."""
         events, position, requests = self._events, self._position, self._requests
+        self._modes.train()
         events.fire("on_train_start")
         self._attributes.finish_resuming(epoch_started=position.epoch_started)
         self._held.finish_resuming()
@@ -77,6 +80,7 @@ class Loop:
         if not validated or self._requests.pause is not None:
             return False
         self._position.end_training()
+        self._modes.eval()
         with self._saver.keeping_final_weights():
             self._events.fire("on_train_end")
         tested = self._evaluator.evaluate_all("test")

@@ -33,7 +33,7 @@ class Position:
         self.epoch_steps: int | None = None
         """The steps that an epoch has with the data as it was built, on the rank with most."""
         self._extra_steps = 0
-        """What the epochs up to the latest change of the data had beyond `_epoch_steps` each."""
+        """What the epochs up to the latest change of the data had beyond `epoch_steps` each."""
 
     @property
     def at_end(self) -> bool:

@@ -228,6 +228,7 @@ def _read_for_loop(run: Run, state: dict[str, Any]) -> dict[str, Any]:
     unread = []
     if is_fsdp or goes_to_core:
         unread += [(state, "model"), *((each, "state") for each in state.get("optimizers", ()))]
+        unread += [(state, "training_weights")] * ("training_weights" in state)
     # Beside a sharded model, core takes a plugin's unread tensor for one that was sharded.
     if goes_to_core and "rank" in state and not any(map(is_sharded, run.model.parameters())):
         unread.append((state["rank"], "plugins"))
