@@ -159,3 +159,22 @@ def test_on_two_ranks(strategy):
     assert torch.equal(resumed, whole)
     torch.testing.assert_close(whole, weights(plain_loop()), atol=1e-5, rtol=0)
     assert torch.equal(torch.cat([w.flatten() for w in load("run")["model"].values()]), whole)
+
+
+def test_a_wrapper_that_is_no_optimizer_is_switched_and_scheduled():
+    class Wrapper:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+        def step(self):
+            self.inner.step()
+
+    def build_optimizer():
+        return Wrapper((yield))
+
+    options = {"sections": {"schedule": "linear"}, "steps": STEPS}
+    wrapped = train(Averaged(), plugin(build_optimizer=build_optimizer), **options)
+    assert torch.equal(weights(wrapped), weights(train(Averaged(), **options)))

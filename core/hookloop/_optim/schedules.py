@@ -147,7 +147,17 @@ class FactorScheduler(LRScheduler):
                 f"{type(optimizer).__name__} chooses its own rate, so there is none to schedule. "
                 "Give it an 'lr', or leave out the schedule."
             )
-        super().__init__(optimizer)
+        if isinstance(optimizer, Optimizer):
+            super().__init__(optimizer)
+        else:
+            self._attach_to_wrapper(optimizer)
+
+    def _attach_to_wrapper(self, wrapper: Any) -> None:
+        """torch's constructor refuses a wrapper that is no Optimizer, as ScheduleFreeWrapper is."""
+        self.optimizer = wrapper
+        for group in wrapper.param_groups:
+            group.setdefault("initial_lr", group["lr"])
+        self.seek(0)
 
     def may_rise(self) -> bool:
         ahead = self._factor(self.last_epoch + 1, self._total_steps())
