@@ -117,6 +117,19 @@ def test_what_is_loaded_evaluated_and_exported_is_what_was_scored(which):
     assert hookloop.evaluate("run", state, task=Averaged())["val/loss"] == scores[state["step"]]
 
 
+def test_the_best_checkpoint_is_tested_with_the_weights_that_were_validated():
+    sections = {"eval": {"every": 1}, "plugins": {"checkpoint": {"best": {"test": True}}}}
+
+    def climb(run):
+        for parameter in run.model.parameters() if run.step >= 2 else ():
+            parameter.grad.mul_(-10)
+
+    run = train(
+        Averaged(), plugin(on_gradients=climb), sections=sections, steps=4, batch_size=len(DATA)
+    )
+    assert run.metrics["test/loss"] == rows(run)[1]["val/loss"] < run.metrics["val/loss"]
+
+
 def test_weights_that_on_train_end_sets_are_still_the_final_ones():
     clear = plugin(on_train_end=lambda run: [nn.init.zeros_(p) for p in run.model.parameters()])
     run = launch("run", clear)

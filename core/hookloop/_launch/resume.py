@@ -85,6 +85,7 @@ def restore_without_training(
     restore(saved, state, owners, feed)
     if not has_progress(saved):
         return
+    state.keep_scored_weights(saved)
     if not owners.position.total_steps or feed.source.steps_left({}) == 0:
         owners.position.keep_total(settings_of(saved)["total_steps"])
     if not state.optimizers:
