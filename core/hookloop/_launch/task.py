@@ -1,5 +1,7 @@
 """A task made of a model, data and a loss function that the user already has."""
 
+import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,6 +9,8 @@ import attrs
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hookloop import hookspecs
+from hookloop._loop.run import Run
 from hookloop._metrics.mean import Mean
 from hookloop._plugins.markers import hookimpl
 
@@ -23,7 +27,7 @@ def model_output(model: nn.Module, batch: Any) -> Any:
         raise
 
 
-@attrs.frozen(kw_only=True, eq=False)
+@attrs.frozen(kw_only=True, eq=False, slots=False)
 class Task:
     """A task made of the model, the data and the loss function that you already have.
 
@@ -38,7 +42,8 @@ class Task:
     train: Any = None
     """An indexable dataset, an `IterableDataset` or a loader."""
     loss: Callable[..., Any] | None = None
-    """A function of `(model, batch)` that returns what `compute_loss` does.
+    """A function of `(model, batch)` that returns what `compute_loss` does. It also gets `run`
+    and `update`, if it has parameters of those names that have no default.
 
     Or, for batches of `(inputs, targets)`, one of torch's own losses, such as `nn.MSELoss()` or
     `F.cross_entropy`.
@@ -68,6 +73,11 @@ class Task:
                 f"the loss has reduction='{reduction}', so its size would follow the batch's. "
                 "Use reduction='mean'."
             )
+        # The method keeps its two arguments, since subclasses call it.
+        if (asked := _asked_for(self.loss)) and type(self).compute_loss is Task.compute_loss:
+            hook = functools.partial(_call_asking_loss, self.loss, asked)
+            vars(hook)["__wrapped__"] = hookspecs.compute_loss  # pluggy reads the arguments there.
+            object.__setattr__(self, "compute_loss", hookimpl(hook))
 
     @hookimpl
     def build_model(self) -> nn.Module:
@@ -117,6 +127,32 @@ def output_function(task: object) -> Callable[[nn.Module, Any], Any]:
     Task does not implement that hook itself, because a plugin may offer another by the same name.
     """
     return task._output if isinstance(task, Task) else model_output
+
+
+def _asked_for(loss: Any) -> list[inspect.Parameter]:
+    """The loss's required parameters, if they are a model, a batch, and `run` or `update`."""
+    try:
+        signature = inspect.signature(loss.forward if isinstance(loss, nn.Module) else loss)
+    except (TypeError, ValueError):  # There is no loss, or it is a built-in function.
+        return []
+    named = [p for p in signature.parameters.values() if "VAR" not in p.kind.name]
+    required = [p for p in named if p.default is p.empty]
+    others = [p for p in required if p.name not in ("run", "update")]
+    return required if len(others) == 2 < len(required) else []
+
+
+def _call_asking_loss(
+    loss: Any,
+    parameters: list[inspect.Parameter],
+    run: Run,
+    model: nn.Module,
+    batch: Any,
+    update: str | None,
+) -> Any:
+    offered, others = {"run": run, "update": update}, [model, batch]
+    values = {p.name: offered[p.name] if p.name in offered else others.pop(0) for p in parameters}
+    in_order = [values.pop(p.name) for p in parameters if p.kind is not p.KEYWORD_ONLY]
+    return loss(*in_order, **values)
 
 
 def _is_criterion(loss: object) -> bool:
