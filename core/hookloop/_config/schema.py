@@ -46,6 +46,10 @@ class TrainOptions:
     """Train for this many passes over the data."""
     batch_size: int = attrs.field(default=32, validator=ge(1))
     """Samples in one step, over all ranks. A loader of your own sets its own size."""
+    start_batch_size: int | None = attrs.field(default=None, validator=optional(ge(1)))
+    """Samples in the first step, from which the size rises linearly to `batch_size`."""
+    ramp_steps: int | None = attrs.field(default=None, validator=optional(ge(1)))
+    """The steps that this rise takes. The step after them has the whole `batch_size`."""
     micro_batch_size: int | None = attrs.field(
         default=None, validator=optional(ge(1)), metadata=_NO_MATHS
     )

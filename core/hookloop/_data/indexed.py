@@ -112,7 +112,7 @@ class Indexed:
         self.contents = contents
         self._dataset = dataset
         self._fetcher = _Fetcher(dataset, collate)
-        self._batching = batching
+        self.batching = batching
         self._warned_of_copies = False
         self.sampled: Indices | None = None
         """The epoch's order, where a sampler has given it."""
@@ -135,15 +135,11 @@ class Indexed:
         return self._expected_length or len(self._dataset if self.sampled is None else self.sampled)
 
     def steps_left(self, cursor: Cursor) -> int:
-        return self.steps_for(self._samples_left(cursor))
-
-    def steps_for(self, samples: int) -> int:
-        whole, rest = divmod(samples, self._batching.step_size)
-        return max(0, whole + (rest > 0 and not self._batching.drop_last))
+        return self.batching.steps_for(self._samples_left(cursor), self.batching.steps_done())
 
     def passes(self, cursor: Cursor) -> tuple[int, int]:
-        batching = self._batching
-        samples = min(batching.step_size, self._samples_left(cursor))
+        batching = self.batching
+        samples = min(batching.size_at(batching.steps_done()), self._samples_left(cursor))
         shares = batching.share(samples), batching.share(samples, rank=0)
         mine, most = (math.ceil(len(share) / batching.batch_size) for share in shares)
         return mine, most
@@ -158,13 +154,13 @@ class Indexed:
         pass
 
     def set_epoch(self, epoch: int) -> None:
-        seed_host(self._batching.seed_at(epoch))
+        seed_host(self.batching.seed_at(epoch))
         announce_epoch(epoch, self._dataset)
         if self.sampled is not None:  # A resumed run's dataset may have lost samples.
             self.sampled = self.sampled[self.sampled < len(self._dataset)]
 
     def batches(self, epoch: int, cursor: Cursor) -> Generator[LoadedBatch, None, None]:
-        batching = self._batching
+        batching = self.batching
         self.set_epoch(epoch)
         generators = self.contents.generators()
         generators.restore(cursor.get("generators", {}))
@@ -191,12 +187,12 @@ class Indexed:
                 )
 
     def _warn_of_copies(self, generator: str) -> None:
-        if self._batching.rank == 0 and not self._warned_of_copies:
+        if self.batching.rank == 0 and not self._warned_of_copies:
             logger.warning(
                 "the '%s' data draws from a generator of its own (%s), and each worker has a copy "
                 "of that. So draws repeat, and they change with train.workers and on a resume. "
                 "Draw from the global generators, which are seeded for each batch.",
-                *(self._batching.split, generator),
+                *(self.batching.split, generator),
             )
         self._warned_of_copies = True
 
@@ -204,12 +200,13 @@ class Indexed:
         self, epoch: int, cursor: Cursor
     ) -> Iterator[tuple[_Request, tuple[bool, bool, Cursor]]]:
         """A rank with no share of a step gets one batch of no samples, to keep its place by."""
-        batching, length = self._batching, self._length
+        batching, length = self.batching, self._length
         key = batching.seed_at(epoch) if batching.shuffle else None
         order = Order(length, key) if self.sampled is None else SampledOrder(self.sampled)
         done = cursor.get("sample", 0)
-        for steps_after in reversed(range(self.steps_left(cursor))):
-            samples = min(batching.step_size, length - done)
+        countdown = reversed(range(self.steps_left(cursor)))
+        for step, steps_after in enumerate(countdown, batching.steps_done()):
+            samples = min(batching.size_at(step), length - done)
             share = batching.share(samples)
             first, end, done = done + share.start, done + share.stop, done + samples
             after = {"sample": done} if steps_after else {}

@@ -50,7 +50,7 @@ class Rollouts:
     def make_step(self) -> None:
         """Makes the step's batches. The ranks may get different numbers of samples."""
         batching = self._batching
-        rollout = self._roll_out(len(batching.share(batching.step_size)))
+        rollout = self._roll_out(len(batching.share(batching.size_at(batching.steps_done()))))
         fields = _fields_of(rollout)
         samples = len(rollout) if fields is None else len(next(iter(fields.values()), ()))
         size = self._micro_batch_size or max(samples, 1)

@@ -49,7 +49,7 @@ def _index(item: Any) -> int:
     if type(item) is int:
         return item
     is_mask = isinstance(item, bool) or "bool" in str(getattr(item, "dtype", ""))
-    if is_mask or not hasattr(item, "__index__") or getattr(item, "ndim", 0):
+    if is_mask or not hasattr(item, "__index__") or getattr(item, "ndim", 0) > 0:
         raise ConfigError(f"build_sampler gave {item!r:.60}, which is no index. {_FIX}")
     try:
         return operator.index(item)

@@ -9,6 +9,7 @@ import attrs
 from hookloop._data.contents import Contents
 from hookloop._data.counting import Count
 from hookloop._data.generators import Generators
+from hookloop._data.ramp import Ramp
 from hookloop._data.randomness import derive_seed
 
 Cursor = dict[str, Any]
@@ -40,6 +41,8 @@ class Batching:
     step_size: int
     """Over all ranks."""
     batch_size: int
+    ramp: Ramp | None = None
+    """What makes the first steps smaller than `step_size`."""
     accumulate: int = 1
     shuffle: bool = False
     drop_last: bool = False
@@ -49,6 +52,33 @@ class Batching:
     resumable: bool = False
     rank: int = 0
     world_size: int = 1
+
+    def steps_done(self) -> int:
+        """The run's steps so far, where a step's size depends on that. Otherwise it is 0."""
+        return 0 if self.ramp is None else self.ramp.steps_done()
+
+    def size_at(self, step: int) -> int:
+        return self.step_size if self.ramp is None else self.ramp.size_at(step)
+
+    def steps_for(self, samples: int, first_step: int | None = None) -> int:
+        """The steps that `samples` make from `first_step` on, or by default after any ramp."""
+        steps = 0
+        if self.ramp is not None and first_step is not None:
+            for size in map(self.ramp.size_at, range(first_step, self.ramp.steps)):
+                if samples < size:
+                    break
+                samples, steps = samples - size, steps + 1
+        whole, rest = divmod(samples, self.step_size)
+        return max(0, steps + whole + (rest > 0 and not self.drop_last))
+
+    def surplus_steps(self, samples: int) -> list[int]:
+        """The steps that a ramp adds to each of the first epochs, if each has `samples`."""
+        surplus: list[int] = []
+        step, usual = 0, self.steps_for(samples)
+        while self.ramp is not None and step < self.ramp.steps and usual:
+            surplus.append(self.steps_for(samples, step) - usual)
+            step += usual + surplus[-1]
+        return surplus
 
     def share(self, samples: int, rank: int | None = None) -> range:
         """A rank's stretch of a step of `samples`. No rank's is longer than rank 0's."""

@@ -21,6 +21,7 @@ from hookloop._data.capped import CappedLoader, capped
 from hookloop._data.contents import Contents
 from hookloop._data.indexed import Indexed
 from hookloop._data.loader import Loader, visits_each_sample
+from hookloop._data.ramp import Ramp
 from hookloop._data.rollouts import Rollouts
 from hookloop._data.source import Batching, Source
 from hookloop._data.stream import Stream
@@ -41,6 +42,7 @@ def build_sources(
     roll_out: Callable[[int], Any] | None,
     datasets: Mapping[str, Any],
     has_sampler: bool,
+    ramp: Ramp | None,
 ) -> dict[str, Source]:
     """`stateful` are the plugins that save their own state, generators included.
 
@@ -64,6 +66,7 @@ def build_sources(
         evaluation,
         step_size=train.batch_size,
         batch_size=batch_size,
+        ramp=ramp,
         accumulate=train.accumulate,
         shuffle=train.shuffle,
         drop_last=train.drop_last,
@@ -90,12 +93,19 @@ def build_sources(
         source = _source(hooks, dataset, batching, stateful)
         _require_same(f"'{split}' data", source.shards_itself or source.fixed_facts(), topology)
         is_sampled = has_sampler and split == "train"  # A sampler may repeat samples.
-        if not is_sampled and set(topology.gather(source.steps_left({}))) == {0}:
+        if not is_sampled and set(topology.gather(_steps_of(source))) == {0}:
             fix = "Lower train.batch_size, or unset train.drop_last."
             fix = fix if batching.drop_last else "Give it samples, or return None for the split."
             raise ConfigError(f"the '{split}' data is too short for a single batch. {fix}")
         sources[split] = source
     return sources
+
+
+def _steps_of(source: Source) -> int | None:
+    """The steps of an epoch that comes after any ramp."""
+    if isinstance(source, Indexed):
+        return source.batching.steps_for(len(source.data))
+    return source.steps_left({})
 
 
 def _check_rollouts(config: Config, *, has_dataset: bool, has_sampler: bool) -> None:
@@ -140,9 +150,10 @@ def _source(hooks: Hooks, dataset: Any, batching: Batching, stateful: Collection
         dataset = capped(dataset, batching)
         if not is_stream:
             return Indexed(dataset, collate, batching, contents)
-        if batching.step_size < (ranks := batching.world_size):
+        if batching.size_at(0) < (ranks := batching.world_size):
+            option = "batch_size" if batching.ramp is None else "start_batch_size"
             raise ConfigError(
-                f"train.batch_size is {batching.step_size}, so some of the {ranks} ranks "
+                f"train.{option} is {batching.size_at(0)}, so some of the {ranks} ranks "
                 f"would never read their stream. The nearest size that works is {ranks}."
             )
         if split == "train":
@@ -159,6 +170,11 @@ def _source(hooks: Hooks, dataset: Any, batching: Batching, stateful: Collection
         raise ConfigError(
             f"the '{split}' data is a {type(loader).__name__}. A dataset needs __getitem__ and "
             "__len__, a stream is an IterableDataset, and a loader needs __iter__."
+        )
+    if batching.ramp is not None:
+        raise ConfigError(
+            "train.start_batch_size cannot resize the batches of a loader of your own. Give "
+            "hookloop the dataset, or leave the ramp out."
         )
     if split == "train":
         batches = f"{batching.accumulate} batch{'es' if batching.accumulate > 1 else ''} a step"

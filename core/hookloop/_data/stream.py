@@ -32,6 +32,9 @@ class _Reader(IterableDataset[_Share | None]):
         self._stream = stream
         self._epoch = epoch
         self._cursor = cursor
+        in_epoch = sum(each["steps"] for each in cursor.get("readers", {}).values())
+        self._first_step = stream.batching.steps_done() - in_epoch
+        """The step with which the epoch began."""
 
     def __iter__(self) -> Iterator[_Share | None]:
         stream, batching = self._stream, self._stream.batching
@@ -48,9 +51,10 @@ class _Reader(IterableDataset[_Share | None]):
             stream.dataset.load_state_dict(copy.deepcopy(progress["state"]))
         generators, states = stream.contents.generators(), progress.get("generators")
         samples = _resumed(stream.dataset, generators, states) if states else iter(stream.dataset)
-        share = len(batching.share(batching.step_size))
         for step in itertools.count(done if "state" in progress else 0):
             seed_host(batching.seed_at(self._epoch, batching.rank, reader, step))
+            in_run = self._first_step + step * max(batching.workers, 1) + reader  # They take turns.
+            share = len(batching.share(batching.size_at(in_run)))
             taken = list(itertools.islice(samples, share))
             dry = len(taken) < share
             if not taken or (dry and batching.drop_last):

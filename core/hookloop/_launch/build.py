@@ -11,6 +11,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from hookloop._checkpoints.attributes import EpochAttributes
 from hookloop._checkpoints.held import HeldObjects
 from hookloop._data.feed import Feed
+from hookloop._data.indexed import Indexed
+from hookloop._data.ramp import ramp_of
 from hookloop._data.randomness import Randomness
 from hookloop._data.source import Source
 from hookloop._data.splits import build_sources
@@ -29,7 +31,7 @@ from hookloop._loop.owners import Owners
 from hookloop._loop.prediction import Predictor
 from hookloop._loop.rollout import Rollout
 from hookloop._loop.run import Run
-from hookloop._loop.sampling import Sampling
+from hookloop._loop.sampling import Sampling, count_steps
 from hookloop._loop.sharded_calls import ShardedCalls, collective_modules
 from hookloop._model.buffers import Buffers
 from hookloop._model.build import build_model, compiled
@@ -215,9 +217,13 @@ class Builder:
             stateful=stateful,
             roll_out=rollout,
             datasets=recipe.purpose.datasets(self._hooks, has_rollouts=rollout is not None),
+            ramp=ramp_of(recipe.config.train, lambda: own.position.step),
             has_sampler=bool(recipe.registry.implementers("build_sampler")),
         )
-        own.position.count_steps(own.topology.gather(sources["train"].steps_left({})))
+        if isinstance(source := sources["train"], Indexed):
+            count_steps(own.position, source.batching, len(source.data))
+        else:
+            own.position.count_steps(own.topology.gather(source.steps_left({})))
         if recipe.purpose.trains and not recipe.registry.replaces("build_scheduler"):
             recipe.schedule.check_total(recipe.schedule.clock(own.position))
         return sources

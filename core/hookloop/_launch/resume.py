@@ -13,7 +13,13 @@ from hookloop._loop.owners import Owners
 
 logger = logging.getLogger("hookloop")
 
-_BATCHING = ("train.batch_size", "train.drop_last", "train.accumulate")
+_BATCHING = (
+    "train.batch_size",
+    "train.drop_last",
+    "train.accumulate",
+    "train.start_batch_size",
+    "train.ramp_steps",
+)
 
 
 def resume(

@@ -34,6 +34,8 @@ class Position:
         """The steps that an epoch has with the data as it was built, on the rank with most."""
         self._extra_steps = 0
         """What the epochs up to the latest change of the data had beyond `epoch_steps` each."""
+        self._ramp_steps: Sequence[int] = ()
+        """The steps that a rising batch size adds to each of the first epochs."""
 
     @property
     def at_end(self) -> bool:
@@ -48,18 +50,27 @@ class Position:
         """The epochs that the run will begin, the last of which may be cut short."""
         if self.total_steps is None or not self.epoch_steps:
             return self._max_epochs
-        return math.ceil((self.total_steps - self._extra_steps) / self.epoch_steps)
+        left = self.total_steps - self._extra_steps
+        for epochs in range(1, len(self._ramp_steps) + 1):
+            if self._steps_in(epochs) >= left:
+                return epochs
+        return math.ceil((left - sum(self._ramp_steps)) / self.epoch_steps)
 
-    def count_steps(self, in_an_epoch: Sequence[int | None]) -> None:
+    def _steps_in(self, epochs: int) -> int:
+        return epochs * (self.epoch_steps or 0) + sum(self._ramp_steps[:epochs])
+
+    def count_steps(self, in_an_epoch: Sequence[int | None], ramp: Sequence[int] = ()) -> None:
         """Works out `total_steps` from each rank's steps, which are None where it has no length."""
         known = [steps for steps in in_an_epoch if steps is not None]
         self.epoch_steps = max(known) if len(known) == len(in_an_epoch) else None
+        self._ramp_steps = ramp
         self._lay_out(extra_steps=0)
 
     def keep_count(self, length: Mapping[str, Any] | None) -> bool:
         """Counts as the launch that saved `length` did. False if its epochs had other steps."""
         if length is None or length["epoch_steps"] != self.epoch_steps:
             return False
+        self._ramp_steps = length.get("ramp_steps", ())
         self._lay_out(length["extra_steps"])
         return True
 
@@ -71,12 +82,12 @@ class Position:
         """Counts from here on, for data that has changed since the last launch."""
         if self.epoch_steps is not None:
             end_of_epoch = self.step + max(steps or 0 for steps in left_in_epoch)
-            self._lay_out(end_of_epoch - (self.epoch + 1) * self.epoch_steps, at_least=self.step)
+            self._lay_out(end_of_epoch - self._steps_in(self.epoch + 1), at_least=self.step)
 
     def _lay_out(self, extra_steps: int, at_least: int = 0) -> None:
         self._extra_steps, self.total_steps = extra_steps, self._max_steps
         if self._max_epochs is not None and self.epoch_steps is not None:
-            total = max(at_least, extra_steps + self._max_epochs * self.epoch_steps)
+            total = max(at_least, extra_steps + self._steps_in(self._max_epochs))
             self.total_steps = min(total, self._max_steps or total)
 
     def planned_end_of_epoch(self) -> int | None:
@@ -84,7 +95,7 @@ class Position:
         if self._max_epochs is None or self.epoch_steps is None:
             return None
         if self.total_steps != self._max_steps:
-            return self._extra_steps + (self.epoch + 1) * self.epoch_steps
+            return self._extra_steps + self._steps_in(self.epoch + 1)
         return self._max_steps if self.epoch + 1 == self._max_epochs else None
 
     def start_epoch(self) -> None:
@@ -131,7 +142,9 @@ class Position:
             "evaluated": list(self.evaluated),
         }
         place = {"step": self.step, "epoch": self.epoch, "total_steps": self.total_steps}
-        length = {"epoch_steps": self.epoch_steps, "extra_steps": self._extra_steps}
+        length: dict[str, Any] = {"epoch_steps": self.epoch_steps, "extra_steps": self._extra_steps}
+        if self._ramp_steps:
+            length["ramp_steps"] = list(self._ramp_steps)
         return {**place, "length": length, "events": events}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

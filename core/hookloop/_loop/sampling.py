@@ -13,7 +13,7 @@ from hookloop._data.feed import Feed
 from hookloop._data.indexed import Indexed
 from hookloop._data.randomness import Randomness
 from hookloop._data.sampled import Indices, read_indices
-from hookloop._data.source import announce_epoch
+from hookloop._data.source import Batching, announce_epoch
 from hookloop._distributed.topology import Topology
 from hookloop._loop.position import Position
 from hookloop._optim.rates import Rates
@@ -25,6 +25,11 @@ _NOT_INDEXABLE = (
     "build_sampler needs an indexable dataset, and the training data is a stream or a loader, "
     "which orders itself. Give hookloop the dataset, or return None from build_sampler."
 )
+
+
+def count_steps(position: Position, batching: Batching, samples: int) -> None:
+    """Lays the run out for epochs of that many samples."""
+    position.count_steps([batching.steps_for(samples)], batching.surplus_steps(samples))
 
 
 class Sampling:
@@ -66,8 +71,8 @@ class Sampling:
             logger.debug("build_sampler cannot be asked before the first epoch", exc_info=True)
         for plugin, state in zip(stateful, states, strict=True):
             plugin.load_state_dict(state)
-        if (length := self._topology.broadcast(length)) and source.steps_for(length):
-            self._count_steps(source, length)
+        if (length := self._topology.broadcast(length)) and source.batching.steps_for(length):
+            count_steps(self._position, source.batching, length)
 
     def start_epoch(self, rates: Rates) -> None:
         """The first epoch's order fixes the run's length, which the `rates` then follow."""
@@ -90,7 +95,7 @@ class Sampling:
             )
         if position.step == 0:
             self._first_length, assumed = length, position.total_steps
-            self._count_steps(source, length)
+            count_steps(self._position, source.batching, length)
             if position.total_steps != assumed:
                 rates.follow_total()
                 self._warn_if_foreseen(assumed)
@@ -128,9 +133,6 @@ class Sampling:
                     "generators, and pass what only one rank knows through run.broadcast."
                 )
 
-    def _count_steps(self, source: Indexed, length: int) -> None:
-        self._position.count_steps([source.steps_for(length)])
-
     def state_dict(self) -> dict[str, Any]:
         source, position = self._feed.source, self._position
         is_needed = position.epoch_started and not position.epoch_over
@@ -145,6 +147,6 @@ class Sampling:
         self._first_length, order = state["first_length"], state["order"]
         source.follow(None if order is None else order.numpy())
         if self._first_length is not None:
-            self._count_steps(source, self._first_length)
+            count_steps(self._position, source.batching, self._first_length)
             if not self._position.epoch_started:
                 source.expect(self._first_length)
