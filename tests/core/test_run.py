@@ -132,8 +132,12 @@ def test_add_to_loss_keeps_the_form_and_refuses_a_name_that_is_taken():
     assert add_to_loss({"loss": one, "other": 5}, two) == {"loss": 3, "other": 5}
     with pytest.raises(ValueError, match="'loss' already"):
         add_to_loss(one, two, "loss")
-    with pytest.raises(TypeError, match="compute_loss returned None"):
-        add_to_loss(None, two)
+
+    def penalised():
+        return add_to_loss((yield), two)
+
+    with pytest.raises(TypeError, match="compute_loss returned None"):  # Only training needs one.
+        support.train(support.scored_by(lambda: None), plugin(compute_loss=penalised), steps=1)
 
 
 def use_collectives():

@@ -55,7 +55,7 @@ class CausalLM(pretrained.Pretrained):
     def build_dataset(self, run: Run, split: str) -> MixedDataset | None:
         # Sorting keeps the order in the YAML from changing the result.
         sources = sorted(self.sources.items())
-        if split == "test":
+        if split not in ("train", "val"):
             return None
         if split == "val":
             self._warn_of_overlap()
