@@ -41,9 +41,11 @@ class TrainOptions:
     """Owns the `train` section: the run's length, its batches, and how a step is computed."""
 
     steps: int | None = attrs.field(default=None, validator=optional(ge(1)))
-    """Train for this many steps. Give `steps`, `epochs` or both: the first one reached ends it."""
+    """Train for this many steps. Of `steps`, `epochs` and `tokens`, the first reached ends it."""
     epochs: int | None = attrs.field(default=None, validator=optional(ge(1)))
     """Train for this many passes over the data."""
+    tokens: int | None = attrs.field(default=None, validator=optional(ge(1)))
+    """Train until the task has counted this many `tokens`, over all ranks."""
     batch_size: int = attrs.field(default=32, validator=ge(1))
     """Samples in one step, over all ranks. A loader of your own sets its own size."""
     start_batch_size: int | None = attrs.field(default=None, validator=optional(ge(1)))

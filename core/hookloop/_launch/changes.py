@@ -17,7 +17,7 @@ from hookloop._optim.optimizers import SPEED_OPTIONS
 
 logger = logging.getLogger("hookloop")
 
-_LENGTHS = ("train.steps", "train.epochs")
+_LENGTHS = ("train.steps", "train.epochs", "train.tokens")
 
 
 def maths_of(recipe: Recipe, *, with_defaults: bool) -> dict[str, Any]:
@@ -96,7 +96,7 @@ def review_changes(
     counted = {*maths, *saved["maths"], *(maths_of(recipe, with_defaults=True).keys() & old)}
     refused = {key for key in counted if old.get(key, ...) != new.get(key, ...)}
     for key in _LENGTHS:
-        if new[key] is not None and (old[key] is None or new[key] < old[key]):
+        if new[key] is not None and (old.get(key) is None or new[key] < old[key]):
             refused.add(key)
     keys = [key for key in {**old, **new} if key in refused or old.get(key) != new.get(key)]
     if not keys:

@@ -115,5 +115,5 @@ def _new_home(recorded: Node, source: Source) -> Path | None:
 
 def _check_length(train: Node) -> None:
     train.entries()
-    if train.child("steps").is_null and train.child("epochs").is_null:
-        raise train.error("the run has no end. Set 'steps', 'epochs' or both.")
+    if all(train.child(name).is_null for name in ("steps", "epochs", "tokens")):
+        raise train.error("the run has no end. Set 'steps', 'epochs' or 'tokens'.")

@@ -107,6 +107,8 @@ def _count_steps(saved: Mapping[str, Any], state: RunState, owners: Owners, feed
     same_data = all(earlier["maths"].get(key) == state.maths.get(key) for key in keys)
     if not (same_data and position.keep_count(saved["loop"].get("length") or _length_of(earlier))):
         position.recount_steps(owners.topology.gather(feed.steps_left(position.epoch)))
+    counted = owners.metrics.counted().get("tokens", 0)  # This serves a run that had no budget.
+    position.note_tokens(saved["loop"].get("length", {}).get("tokens", counted))
 
 
 def _length_of(earlier: Mapping[str, Any]) -> dict[str, Any] | None:

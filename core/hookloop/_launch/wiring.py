@@ -28,6 +28,7 @@ from hookloop._loop.row_writer import RowWriter
 from hookloop._loop.saver import Saver
 from hookloop._loop.step import Step
 from hookloop._loop.step_batches import StepBatches
+from hookloop._loop.token_budget import TokenBudget
 from hookloop._loop.train_step import TrainStep
 from hookloop._loop.transaction import Transaction
 from hookloop._optim.stepping import takes_closure
@@ -169,6 +170,7 @@ class Wiring:
             position=own.position,
             activity=own.activity,
             footprint=job.footprint,
+            budget=TokenBudget(own.position, own.metrics, own.topology, job.updates.result),
         )
         closure = Closure(
             batches=batches,

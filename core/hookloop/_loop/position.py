@@ -18,6 +18,8 @@ class Position:
         self.step = 0
         self.epoch = 0
         self.total_steps: int | None = None
+        """Under a token budget it is an estimate, which is renewed with each step."""
+        self.token_budget = options.tokens
         self.in_step = False
         """Whether a step has begun and is not counted yet."""
         self.step_finished = True
@@ -36,10 +38,15 @@ class Position:
         """What the epochs up to the latest change of the data had beyond `epoch_steps` each."""
         self._ramp_steps: Sequence[int] = ()
         """The steps that a rising batch size adds to each of the first epochs."""
+        self._planned_steps: int | None = None
+        """The run's steps by `train.steps` and `train.epochs` alone."""
+        self._tokens = 0.0
 
     @property
     def at_end(self) -> bool:
-        """Whether the run has had all the steps or all the epochs that its config asks for."""
+        """Whether the run has had all the steps, epochs or tokens that its config asks for."""
+        if self.token_budget is not None and self._tokens >= self.token_budget:
+            return True
         steps, epochs = self._max_steps, self._max_epochs
         return (steps is not None and self.step >= steps) or (
             epochs is not None and self.epoch + self.epoch_over >= epochs
@@ -89,12 +96,25 @@ class Position:
         if self._max_epochs is not None and self.epoch_steps is not None:
             total = max(at_least, extra_steps + self._steps_in(self._max_epochs))
             self.total_steps = min(total, self._max_steps or total)
+        self._planned_steps = self.total_steps
+        self.note_tokens(self._tokens)
+
+    def note_tokens(self, tokens: float) -> None:
+        """Takes the steps to come to have as many tokens as those so far had on average.
+
+        The share of `total_steps` that is done is then the share of the budget that is spent. So
+        whatever follows `total_steps`, as schedules and ETAs do, follows the budget.
+        """
+        self._tokens, budget, done = tokens, self.token_budget, self.step + self.in_step
+        if budget is not None and tokens > 0:
+            total = done if tokens >= budget else max(done + 1, math.ceil(done * budget / tokens))
+            self.total_steps = min(total, self._planned_steps or total)
 
     def planned_end_of_epoch(self) -> int | None:
         """The step at which this epoch ends by `total_steps`, if that rests on the epochs."""
         if self._max_epochs is None or self.epoch_steps is None:
             return None
-        if self.total_steps != self._max_steps:
+        if self._planned_steps != self._max_steps:
             return self._extra_steps + self._steps_in(self.epoch + 1)
         return self._max_steps if self.epoch + 1 == self._max_epochs else None
 
@@ -145,6 +165,8 @@ class Position:
         length: dict[str, Any] = {"epoch_steps": self.epoch_steps, "extra_steps": self._extra_steps}
         if self._ramp_steps:
             length["ramp_steps"] = list(self._ramp_steps)
+        if self.token_budget is not None:
+            length["tokens"] = self._tokens
         return {**place, "length": length, "events": events}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

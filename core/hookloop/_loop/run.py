@@ -154,7 +154,11 @@ class Run:
 
     @property
     def total_steps(self) -> int | None:
-        """The steps that the run will have, or None if the data's length is needed and unknown."""
+        """The steps that the run will have, or None if the data's length is needed and unknown.
+
+        With `train.tokens` it is an estimate from the steps so far, so there is none before the
+        first. It is exact at the last step's `on_step_end`.
+        """
         return self._position.total_steps
 
     @property

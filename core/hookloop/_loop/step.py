@@ -10,6 +10,7 @@ from hookloop._loop.forward import Forward
 from hookloop._loop.position import Position
 from hookloop._loop.requests import Requests
 from hookloop._loop.step_batches import StepBatches
+from hookloop._loop.token_budget import TokenBudget
 from hookloop._optim.update import Update
 from hookloop._optim.updates import Updates
 
@@ -26,6 +27,7 @@ class Step:
     _position: Position
     _activity: Activity
     _footprint: Footprint
+    _budget: TokenBudget
 
     def update(self, name: str | None = None) -> float | None:
         """Trains the optimizer of that name, or all, on the step's batches. Returns the loss."""
@@ -54,4 +56,5 @@ class Step:
         """Follows the step's last update."""
         self._batches.pass_over_if_unused()
         self._activity.enter("optimizer", self._activity.batch)
+        self._budget.count()  # The schedules need it for their next rates.
         self._updates.finish_step()

@@ -110,6 +110,10 @@ class Metrics:
             del totals["samples"]
         return {name: int(n) if n.is_integer() and n < 2**53 else n for name, n in totals.items()}
 
+    def counted_on_this_rank(self, name: str) -> float | None:
+        found = self._counters.totals().get(name)
+        return None if found is None else found[0]
+
     def commit(self) -> None:
         """Makes the reported values final. It is called after each step and evaluation batch."""
         self._commits += 1

@@ -68,7 +68,8 @@ def _stepping_together(built: Any) -> tuple[Optimizer, ...]:
 def checked_scheduler(built: LRScheduler | None, clock: Clock) -> LRScheduler | None:
     if isinstance(built, ReduceLROnPlateau):
         raise ConfigError(f"build_scheduler: {NO_PLATEAU}")
-    if isinstance(built, OneCycleLR) and built.total_steps < (total := clock.total() or 0):
+    total = (clock.total() or 0) if clock.progress.token_budget is None else 0
+    if isinstance(built, OneCycleLR) and built.total_steps < total:
         raise ConfigError(
             f"OneCycleLR ends after {built.total_steps} {clock.interval}s, but the run has "
             f"{total}. Leave out schedule.total_steps, or in build_scheduler pass run.total_steps."

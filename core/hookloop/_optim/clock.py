@@ -14,6 +14,7 @@ class Progress(Protocol):
     epoch: int
     total_steps: int | None
     epoch_steps: int | None
+    token_budget: int | None
 
     @property
     def total_epochs(self) -> int | None: ...
@@ -30,4 +31,8 @@ class Clock:
         return self.progress.epoch if self.interval == "epoch" else self.progress.step
 
     def total(self) -> int | None:
-        return self.progress.total_epochs if self.interval == "epoch" else self.progress.total_steps
+        """Until a step has shown its tokens, a budget stands for the longest run it allows."""
+        progress = self.progress
+        if self.interval == "step":
+            return progress.total_steps or progress.token_budget
+        return progress.total_epochs or (progress.token_budget if progress.epoch_steps else None)

@@ -291,6 +291,11 @@ class ScheduleRecipe:
     def _build_class(self, optimizer: Optimizer, clock: Clock) -> LRScheduler:
         given = self._options
         if self.follows_total and given.get("total_steps") is None and given.get("epochs") is None:
+            if clock.progress.token_budget is not None:
+                raise self._node.error(
+                    f"{self.use} fixes its steps at the start, and train.tokens leaves them open. "
+                    "Use a built-in schedule, such as cosine, or give the length as train.steps."
+                )
             given = given | {"total_steps": clock.total()}
         try:
             scheduler: LRScheduler = self._target(optimizer, **given)

@@ -105,7 +105,7 @@ def test_all_mistakes_are_reported_at_once(write):
 
 
 def test_an_empty_file_says_what_it_lacks(write):
-    with pytest.raises(ConfigError, match=r"(?s)Set 'steps', 'epochs' or both.*no task is named"):
+    with pytest.raises(ConfigError, match=r"(?s)'epochs' or 'tokens'.*no task is named"):
         load_recipe(write("c.yaml", ""))
 
 
