@@ -209,6 +209,7 @@ def api() -> Iterator[str]:
     yield from ("### `hookloop.Mean`", f"```python\nMean({fields})\n```")
     yield str(inspect.getdoc(hookloop.Mean))
     yield from function_entry(hookloop.add_to_loss, "hookloop.")
+    yield from function_entry(hookloop.freeze, "hookloop.")
     yield from ("### `hookloop.ConfigError`", str(inspect.getdoc(hookloop.ConfigError)))
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from hookloop._launch.task import Task
     from hookloop._loop.run import Run
     from hookloop._metrics.mean import Mean, add_to_loss
+    from hookloop._model.freezing import freeze
 
 __all__ = [
     "ConfigError",
@@ -25,6 +26,7 @@ __all__ = [
     "Task",
     "add_to_loss",
     "evaluate",
+    "freeze",
     "hookimpl",
     "hookspec",
     "predict",
@@ -38,6 +40,7 @@ __version__ = "0.2.0"
 _HOMES = {
     "Mean": "_metrics.mean",
     "add_to_loss": "_metrics.mean",
+    "freeze": "_model.freezing",
     "Run": "_loop.run",
     "Sandbox": "_launch.sandbox",
     "Task": "_launch.task",

@@ -33,24 +33,29 @@ class FinalWeights:
         self._topology = topology
         self._storable = storable
         self._trained = state.gather()
-        self._layout = _layout(self._trained["model"])
-        self._checksums = _checksums(self._trained["model"])
+        weights = self._weights()
+        self._layout, self._checksums = _layout(weights), _checksums(weights)
+
+    def _weights(self) -> dict[str, Any]:
+        """All of them, also the frozen ones that a checkpoint leaves out."""
+        state = self._state.forms.set_aside({"model": self._state.model.weights(), "rank": {}})
+        weights: dict[str, Any] = state["model"]
+        return weights
 
     def state_to_save(self) -> dict[str, Any] | None:
         """The last state with the new weights, if they differ on any rank. Every rank calls it."""
         try:
-            weights = self._state.forms.set_aside(
-                {"model": self._state.model.weights(), "rank": {}}
-            )
+            weights = self._weights()
         except TypeError:  # A quantized module, say, has entries that no checkpoint holds.
-            weights = {"model": {}}
-        is_rebuilt = _layout(weights["model"]) != self._layout
-        has_changed = is_rebuilt or _checksums(weights["model"]) != self._checksums
+            weights = {}
+        is_rebuilt = _layout(weights) != self._layout
+        has_changed = is_rebuilt or _checksums(weights) != self._checksums
         any_rebuilt, any_changed = self._topology.maximum([is_rebuilt, has_changed])
         if not any_changed:
             return None
         if self._storable and not any_rebuilt:
-            return {**self._trained, "model": weights["model"], "final": True}
+            stored = self._state.model.without_frozen(weights)
+            return {**self._trained, "model": stored, "final": True}
         if self._topology.rank == 0:
             reason = (
                 "they no longer fit the model that build_model returns"

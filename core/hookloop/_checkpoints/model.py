@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from hookloop._checkpoints.frozen import LEFT_OUT, FrozenWeights
 from hookloop._checkpoints.weights import encode_weights, load_weights
 from hookloop._optim.modes import OptimizerModes
 
@@ -17,8 +18,9 @@ class ModelState:
     in mid-run, and no `state_dict` holds them.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, frozen: FrozenWeights) -> None:
         self._model = model
+        self._frozen = frozen
         self._as_built = self._switches()
 
     def weights(self) -> Any:
@@ -30,7 +32,7 @@ class ModelState:
         Where an optimizer trains from others, they go beside it as `training_weights`.
         """
         if not modes.is_training:
-            return {"model": self.weights()}
+            return {"model": self.without_frozen(self.weights())}
         named, switched = (
             self._model.named_parameters(remove_duplicate=False),
             set(modes.parameters()),
@@ -40,11 +42,17 @@ class ModelState:
             scored = copy.deepcopy({k: v for k, v in self.weights().items() if k not in same})
         weights = self.weights()
         if modes.was_left_in_eval:
-            return {"model": weights}
-        return {"model": weights | scored, "training_weights": {k: weights[k] for k in scored}}
+            return {"model": self.without_frozen(weights)}
+        stored = self.without_frozen(weights | scored)
+        return {"model": stored, "training_weights": {k: weights[k] for k in scored if k in stored}}
+
+    def without_frozen(self, weights: dict[str, Any]) -> dict[str, Any]:
+        """What a checkpoint stores of `weights`. Every rank calls it."""
+        return self._frozen.leave_out(weights)
 
     def load_weights(self, saved: Mapping[str, Any]) -> None:
-        load_weights(self._model, saved)
+        kept = self._frozen.check_left_out(saved)
+        load_weights(self._model, {k: v for k, v in saved.items() if k != LEFT_OUT}, kept)
 
     def changed_switches(self) -> dict[str, bool]:
         return dict(sorted(self._switches().items() - self._as_built.items()))

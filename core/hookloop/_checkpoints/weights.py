@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -28,11 +28,11 @@ def encode_weights(model: nn.Module) -> dict[str, Any]:
     return weights
 
 
-def load_weights(model: nn.Module, saved: Mapping[str, Any]) -> None:
-    """Loads `saved`, and reads no more of it at a time than it must."""
+def load_weights(model: nn.Module, saved: Mapping[str, Any], kept: Iterable[str]) -> None:
+    """Loads `saved`, and reads no more of it at a time than it must. The `kept` entries stay."""
     current: Any = model.state_dict(keep_vars=True)
     own, modules = {id(tensor) for tensor in tensors_of(model)}, dict(model.named_modules())
-    weights: Any = OrderedDict()
+    weights: Any = OrderedDict((name, current[name].detach()) for name in kept)
     weights._metadata = getattr(current, "_metadata", None)  # It has the layers' versions.
     with loading_lazy_modules(model):
         for name, stored in saved.items():

@@ -82,6 +82,8 @@ class TrainOptions:
     """The class names of modules whose activations are computed again in the backward pass."""
     meta_init: bool = False
     """Build on the meta device, and draw the weights module by module with `reset_parameters`."""
+    save_frozen: bool = attrs.field(default=True, metadata=_NO_MATHS)
+    """With false, checkpoints hold checksums in place of the parameters that are built frozen."""
     timeout: float = attrs.field(default=1800.0, validator=[gt(0), lt(1e8)], metadata=_NO_MATHS)
     """Seconds without progress before several ranks end the job, or a lone rank logs its stack."""
     log_every: int = attrs.field(default=10, validator=ge(1), metadata=_NO_MATHS)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import attrs
 
 from hookloop._checkpoints.form_table import FormTable
+from hookloop._checkpoints.frozen import FrozenWeights
 from hookloop._checkpoints.model import ModelState
 from hookloop._checkpoints.optimizers import OptimizerState
 from hookloop._checkpoints.outside import OutsideParameters
@@ -57,6 +58,7 @@ class Wiring:
             OutsideParameters(recipe.registry.instances),
             job.updates.rates.schedules,
         )
+        frozen = FrozenWeights(job.model, own.topology, save_frozen=recipe.config.train.save_frozen)
         return RunState(
             position=own.position,
             requests=own.requests,
@@ -69,7 +71,7 @@ class Wiring:
             plugins=PluginStates(recipe.registry, job.model),
             attributes=job.attributes,
             held=job.held,
-            model=ModelState(job.model),
+            model=ModelState(job.model, frozen),
             optimizers=[OptimizerState(job.model, schedule, outside) for schedule in schedules],
             modes=job.modes,
             forms=FormTable(own.setup.device, speaks=own.topology.rank == 0),

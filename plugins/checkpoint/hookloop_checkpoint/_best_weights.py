@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from hookloop import Run
 from hookloop.kit import is_sharded
-from hookloop_checkpoint._reader import kept_weights, open_best
+from hookloop_checkpoint._reader import kept_weights, left_out, open_best, open_chosen
 from hookloop_checkpoint._tensors import StoredTensor
 
 logger = logging.getLogger("hookloop.checkpoint")
@@ -27,6 +27,7 @@ def best_swapped_in(run: Run, split: str) -> Iterator[None]:
         return
     if run.rank == 0:
         logger.info("'%s' is scored with the best checkpoint, of step %d", split, state["step"])
+        _warn_of_unfrozen(run, split, state)
     stored = dict(state["model"])
     for plugin, weights in kept_weights(state).items():
         stored |= weights if plugin in run.plugins else {}  # Validation has scored these.
@@ -46,6 +47,16 @@ def best_swapped_in(run: Run, split: str) -> Iterator[None]:
         yield
     finally:
         _load(run, trained, trained_outside)
+
+
+def _warn_of_unfrozen(run: Run, split: str, best: Mapping[str, Any]) -> None:
+    """The model no longer has the values of a weight that was left out then and is saved now."""
+    if (frozen := left_out(best)) and (lost := frozen - left_out(open_chosen(run.dir, "last"))):
+        logger.warning(
+            "the best checkpoint leaves out %s, which has been unfrozen or changed since, so '%s' "
+            "gets its last value. For the true score, run `hookloop eval --checkpoint best`.",
+            *(min(lost), split),
+        )
 
 
 def _is_set(entry: object) -> bool:

@@ -151,7 +151,13 @@ def export(argv: list[str]) -> None:
     if output.exists() and not args.force:
         raise ConfigError(f"{output} exists. Replace it with --force, or name another with -o.")
 
-    from hookloop_checkpoint._reader import kept_weights, open_chosen, without_compile_prefixes
+    from hookloop_checkpoint._reader import (
+        LEFT_OUT,
+        kept_weights,
+        left_out,
+        open_chosen,
+        without_compile_prefixes,
+    )
     from hookloop_checkpoint._tensors import DTYPE_NAMES, StoredTensor, stream
 
     state = open_chosen(args.run, args.checkpoint)
@@ -160,6 +166,14 @@ def export(argv: list[str]) -> None:
         fix = f"Choose from: {', '.join(kept)}." if kept else "No plugin has, so leave it out."
         raise ConfigError(f"--weights: '{args.weights}' has none at step {state['step']}. {fix}")
     weights = without_compile_prefixes(state["model"] | kept.get(args.weights, {}))
+    if missing := sorted(left_out(state) - weights.keys()):
+        logger.warning(
+            "the run has not saved its %d frozen tensors, such as %s, so the file lacks them. "
+            "Build the model as the run did, and load the file with strict=False.",
+            *(len(missing), missing[0]),
+        )
+    else:
+        weights.pop(LEFT_OUT, None)
     unfit = [
         n
         for n, w in weights.items()

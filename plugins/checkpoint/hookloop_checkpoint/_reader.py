@@ -31,6 +31,9 @@ from hookloop_checkpoint._tensors import StoredTensor, TensorFile, read_file
 
 logger = logging.getLogger("hookloop.checkpoint")
 
+LEFT_OUT = "hookloop:left_out"
+"""Core's entry among the weights, which docs/checkpoint-format.md describes."""
+
 
 def load(
     path: str | os.PathLike[str], checkpoint: int | Literal["last", "best"] = "last"
@@ -183,14 +186,21 @@ def initial_weights(run: Run, source: Path) -> dict[str, Any]:
     return _read_for_loop(run, {"model": {here.get(name, name): w for name, w in weights.items()}})
 
 
+def left_out(state: Mapping[str, Any]) -> set[str]:
+    """The names of the frozen weights for which an unread state has only checksums."""
+    checksums = state["model"].get(LEFT_OUT)
+    return set() if checksums is None else set(json.loads(checksums.read().numpy().tobytes()))
+
+
 def kept_weights(state: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """By plugin: the "weights" in its state, if those are entries of the model's state_dict."""
     plugins = state["rank"].get("plugins", {}).items()
     found = {name: own.get("weights") for name, own in plugins if isinstance(own, dict)}
+    known = state["model"].keys() | left_out(state)
     return {
         name: weights
         for name, weights in found.items()
-        if isinstance(weights, dict) and weights and weights.keys() <= state["model"].keys()
+        if isinstance(weights, dict) and weights and weights.keys() <= known
     }
 
 
