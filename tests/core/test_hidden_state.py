@@ -201,6 +201,17 @@ class CountsBatches:
         self.count = state["count"]
 
 
+class ListsBatches(CountsBatches):
+    """Its state is no copy, so a later change shows in an earlier `state_dict()` too."""
+
+    def __init__(self):
+        self.count = []
+
+    @hookimpl
+    def on_batch_end(self):
+        self.count.append(1)
+
+
 class Drifts(nn.Linear):
     """Writes to a weight in its forward pass, as a momentum encoder or a codebook does."""
 
@@ -231,6 +242,7 @@ def scale_rate(run):
     ("model", "meddler"),
     [
         (nn.Linear, CountsBatches),
+        (nn.Linear, ListsBatches),
         (nn.Linear, lambda: plugin(on_step_start=scale_rate)),
         (nn.Linear, lambda: plugin(on_step_start=lambda run: run.model.bias.data.add_(1))),
         (nn.Linear, lambda: plugin(on_batch_end=lambda run: run.model.train(run.step < 5))),
@@ -243,6 +255,13 @@ def test_a_step_that_has_left_a_trace_is_not_saved(model, meddler, tmp_path):
     with pytest.raises(KeyError):
         launch("run", task, meddler(), fail_at(5))
     assert not list(tmp_path.glob("run/checkpoints/step-*"))
+
+
+@pytest.mark.parametrize("observer", [CountsBatches, ListsBatches])
+def test_a_step_that_failed_before_an_observer_saw_it_is_saved(observer):
+    with pytest.raises(KeyError):
+        launch("run", Regression(), fail_at(6, "on_batch_start"), observer())
+    assert hookloop_checkpoint.load("run")["step"] == 6
 
 
 def test_a_save_after_a_nan_is_that_of_the_step_before():

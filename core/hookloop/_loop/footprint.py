@@ -1,6 +1,5 @@
 """Tells whether a step or an evaluation that failed has changed what a checkpoint holds."""
 
-import pickle
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hookloop._loop.observer_marks import ObserverMarks
 from hookloop._metrics.sums import read_all
 from hookloop._model.modules import tensors_of
 from hookloop._plugins.registry import Registry
@@ -16,7 +16,6 @@ BEFORE_FORWARD = ("on_step_start", "build_rollout", "train_step", "fetch_batch")
 BEFORE_UPDATE = ("on_batch_start", "compute_loss", "backward", "on_batch_end", "on_gradients")
 
 _TRIAL_STEPS = 2
-_MAX_STATE_BYTES = 1 << 14
 _MEASURABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -47,20 +46,19 @@ class Footprint:
             if (plugin.name, hook) != ("task", "compute_loss")
         ]
         self._thorough = any(not plugin.observes for plugin in listeners)
-        self._observers = [p for p in dict.fromkeys(listeners) if p.observes and p.has_state]
+        self._observers = ObserverMarks(
+            [p for p in dict.fromkeys(listeners) if p.observes and p.has_state]
+        )
         self._trials_left = _TRIAL_STEPS if enabled else 0
         self._has_updated = False
         self._versions = 0
         self._details: tuple[list[Tensor], list[Any]] | None = None
-        self._states: list[bytes] | None = []
-        """The state of each observer that hears of the step, or None if it is too large."""
 
     def mark_step(self) -> None:
         if self.enabled:
             self._has_updated = False
             self._mark(thorough=self._thorough or self._trials_left > 0)
-            if self._observers and self._states is not None:
-                self._states = self._observers_states()
+            self._observers.mark()
 
     def mark_evaluation(self) -> None:
         if self.enabled:
@@ -90,7 +88,7 @@ class Footprint:
         return facts == old_facts and repr(read_all(norms)) == repr(read_all(old_norms))
 
     def observers_untouched(self) -> bool:
-        return self._states is not None and self._states == self._observers_states()
+        return self._observers.untouched()
 
     def _trained(self) -> list[Tensor]:
         return [
@@ -113,11 +111,3 @@ class Footprint:
             for group in optimizer.param_groups
         ]
         return list(torch._foreach_norm(measured)) if measured else [], facts
-
-    def _observers_states(self) -> list[bytes] | None:
-        try:  # The bytes are only ever compared. They take microseconds to make.
-            states = [pickle.dumps(each.instance.state_dict()) for each in self._observers]
-        except Exception:  # A state_dict that fails is reported when it is saved.
-            return None
-        together = b"".join(states)  # A tensor among them would be read from its device each step.
-        return None if len(together) > _MAX_STATE_BYTES or b"torch._utils" in together else states
