@@ -292,3 +292,13 @@ def test_a_plugins_own_hook_named_train_step_stays_its_own(offered):
     run = hookloop.train(config, task=Regression(), plugins=[Listener(), *[offerer] * offered])
     assert heard == [7, 7] * offered
     assert torch.equal(weights(run), weights(train_tiny(steps=2)))
+
+
+def test_a_loss_can_index_the_model_under_ddp():
+    class Indexing(Gan):
+        @hookimpl
+        def compute_loss(self, model, batch, update):
+            parts = nn.ModuleDict({name: model[name] for name in model})
+            return super().compute_loss(parts, batch, update)
+
+    assert_plain(on_ranks(2, lambda: weights(train(Indexing())))[0], Gan())

@@ -27,6 +27,12 @@ class CoreDDP(DistributedDataParallel):
                 raise
             return getattr(self.module, name)
 
+    def __getitem__(self, key: Any) -> Any:
+        return self.module[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.module)
+
 
 def shards_model(options: TrainOptions, topology: Topology) -> bool:
     return topology.size > 1 and options.strategy == "fsdp"
