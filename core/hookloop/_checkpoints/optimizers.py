@@ -11,13 +11,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from hookloop._checkpoints.encoding import decode, encode, same
+from hookloop._checkpoints.inner_optimizers import inner_states, restoring_inner
 from hookloop._checkpoints.optimizer_tensors import load_optimizer_state, optimizer_state
 from hookloop._checkpoints.outside import OutsideParameters
 from hookloop._optim.optimizers import SPEED_OPTIONS
 from hookloop._optim.schedules import FactorScheduler
 from hookloop._optim.scheduling import Joining, Schedule
 
-_EXTRAS = ("outside", "joined", "written", "by_epoch")
+_EXTRAS = ("outside", "joined", "written", "by_epoch", "inner")
 """The entries that are stored only where they hold something."""
 _OF_ANY_OPTIMIZER = ("name", "lr", "initial_lr")
 """The settings of a group that keep their meaning under another class of optimizer."""
@@ -72,6 +73,7 @@ class OptimizerState:
             if isinstance(schedule.scheduler, FactorScheduler)
             else [],
             "by_epoch": schedule.clock.interval == "epoch",
+            "inner": inner_states(self._optimizer, self._names()),
         }
         return {
             "class": type(self._optimizer).__name__,
@@ -96,7 +98,8 @@ class OptimizerState:
             self._outside.load_state_dict(outside, saved.get("outside"))
         if same_class:
             own = {key: value for key, value in saved.items() if key not in _EXTRAS}
-            load_optimizer_state(self._optimizer, self._names(), own)
+            with restoring_inner(self._optimizer, self._names(), saved):
+                load_optimizer_state(self._optimizer, self._names(), own)
         settings = self._settings_to_restore(saved, same_class=same_class)
         rates = {index: values.pop("lr") for index, values in settings.items() if "lr" in values}
         for index, values in settings.items():

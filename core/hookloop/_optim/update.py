@@ -19,7 +19,9 @@ from hookloop._model.buffers import Buffers
 from hookloop._optim.gradients import Gradients
 from hookloop._optim.loss_scale import LossScale
 from hookloop._optim.mistakes import Mistakes
+from hookloop._optim.on_shards import AssignmentGuard
 from hookloop._optim.rates import Rates
+from hookloop.kit import is_sharded
 
 logger = logging.getLogger("hookloop")
 
@@ -80,6 +82,8 @@ class Update:
             usual_weight=shared.options.batch_size,
         )
         self._nonfinite_in_a_row = 0
+        self._watches_shards = any(map(is_sharded, self.gradients.parameters()))
+        """Whether the next step is watched. Only a launch's first is, as watching is slow."""
 
     @property
     def loss_scale(self) -> float:
@@ -157,7 +161,12 @@ class Update:
     def _step(self) -> None:
         self.result.is_stepping = True
         try:
-            self._shared.optimizer_step()
+            if self._watches_shards:
+                self._watches_shards = False
+                with AssignmentGuard(self.gradients.parameters()):
+                    self._shared.optimizer_step()
+            else:
+                self._shared.optimizer_step()
         finally:
             self.result.is_stepping = False
 
