@@ -31,7 +31,8 @@ class CoreDDP(DistributedDataParallel):
         return self.module[key]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.module)
+        parts: Iterator[Any] = iter(self.module)
+        return parts
 
 
 def shards_model(options: TrainOptions, topology: Topology) -> bool:
