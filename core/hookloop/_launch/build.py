@@ -1,24 +1,19 @@
 """Fires the build hooks, and makes of what they return the pieces that run forward passes."""
 
-import functools
 from collections.abc import Callable, Mapping
 
 import attrs
 from torch import nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from hookloop._checkpoints.attributes import EpochAttributes
 from hookloop._checkpoints.held import HeldObjects
 from hookloop._data.feed import Feed
-from hookloop._data.indexed import Indexed
-from hookloop._data.ramp import ramp_of
 from hookloop._data.randomness import Randomness
 from hookloop._data.source import Source
-from hookloop._data.splits import build_sources
-from hookloop._data.staleness import StalenessCheck
-from hookloop._distributed.reduction import Reduction, reduction_for
+from hookloop._distributed.reduction import reduction_for
 from hookloop._distributed.wrapping import shards_model
+from hookloop._launch.build_data import DataBuilder
+from hookloop._launch.build_updates import build_updates
 from hookloop._launch.defaults import LoopDefaults
 from hookloop._launch.dry_pass import DryPass
 from hookloop._launch.recipe import Recipe
@@ -29,9 +24,8 @@ from hookloop._loop.footprint import Footprint
 from hookloop._loop.forward import Forward
 from hookloop._loop.owners import Owners
 from hookloop._loop.prediction import Predictor
-from hookloop._loop.rollout import Rollout
 from hookloop._loop.run import Run
-from hookloop._loop.sampling import Sampling, count_steps
+from hookloop._loop.sampling import Sampling
 from hookloop._loop.sharded_calls import ShardedCalls, collective_modules
 from hookloop._model.buffers import Buffers
 from hookloop._model.build import build_model, compiled
@@ -39,16 +33,11 @@ from hookloop._model.modules import of_classes, require_module
 from hookloop._model.recomputation import RecomputedForward
 from hookloop._optim.checks import (
     checked_optimizers,
-    checked_scheduler,
     may_use_randomness,
-    warn_if_meant_for_epochs,
 )
-from hookloop._optim.mistakes import Mistakes
 from hookloop._optim.modes import OptimizerModes
 from hookloop._optim.rates import Rates
-from hookloop._optim.scheduling import Schedule
 from hookloop._optim.stepping import ClosureStepper, takes_closure
-from hookloop._optim.update import Shared, Update
 from hookloop._optim.updates import Updates
 from hookloop._plugins.registry import Hooks
 
@@ -90,7 +79,8 @@ class Builder:
         """Builds the data, the model and the optimizers, in that order."""
         own, hooks, options = self._owners, self._hooks, self._recipe.config.train
         randomness, device = self._randomness, own.setup.device
-        sources = self._sources()
+        data = DataBuilder(self._recipe, own, hooks, randomness)
+        sources = data.sources(resumable=self._saves)
         model = self._model()
         dry_pass = self._dry_pass(model, sources["train"])
         dry_pass.before_wrapping()
@@ -111,30 +101,16 @@ class Builder:
         if named:
             self._refuse_unmarked("train_step", "or the named optimizers all step together")
 
-        lock_step = reduction is not None and reduction.lock_step
-        is_wrapped = self._recipe.registry.may_steer("fetch_batch")
-        feeds = {
-            split: Feed(
-                split,
-                source,
-                device,
-                own.topology,
-                lock_step=lock_step,
-                is_wrapped=is_wrapped,
-                staleness=StalenessCheck(model)
-                if split == "train" and source.shards_itself
-                else None,
-            )
-            for split, source in sources.items()
-        }
+        feeds = data.feeds(sources, model, lock_step=reduction is not None and reduction.lock_step)
         for feed in feeds.values():
             self._at_end(feed.close)
         seeded = places_to_seed(
             self._recipe.registry, optimizers_draw=any(map(may_use_randomness, optimizers))
         )
         events = Events(hooks, seeded, randomness, own.position, own.activity)
-        sampling = self._sampling(feeds)
-        updates = self._updates(model, events, reduction)
+        sampling = data.sampling(feeds["train"])
+        updates = build_updates(self._recipe, own, model, events, reduction)
+        self._at_end(updates.mistakes.close)
         batches = Batches(hooks, randomness, own.position, own.activity, own.metrics, own.topology)
         forward = Forward(
             wrapped, Buffers(model), options.precision, device, hooks, randomness, own.metrics
@@ -202,58 +178,6 @@ class Builder:
             topology=self._owners.topology,
         )
 
-    def _sources(self) -> dict[str, Source]:
-        own, recipe = self._owners, self._recipe
-        self._randomness.seed_for_building()
-        pin = own.setup.device.type == "cuda"
-        stateful = [plugin.instance for plugin in recipe.registry.plugins if plugin.has_state]
-        rollout = self._rollout()
-        sources = build_sources(
-            self._hooks,
-            recipe.config,
-            own.topology,
-            pin_memory=pin,
-            resumable=self._saves,
-            stateful=stateful,
-            roll_out=rollout,
-            datasets=recipe.purpose.datasets(self._hooks, has_rollouts=rollout is not None),
-            ramp=ramp_of(recipe.config.train, lambda: own.position.step),
-            has_sampler=bool(recipe.registry.implementers("build_sampler")),
-        )
-        if isinstance(source := sources["train"], Indexed):
-            count_steps(own.position, source.batching, len(source.data))
-        else:
-            own.position.count_steps(own.topology.gather(source.steps_left({})))
-        if recipe.purpose.trains and not recipe.registry.replaces("build_scheduler"):
-            recipe.schedule.check_total(recipe.schedule.clock(own.position))
-        return sources
-
-    def _rollout(self) -> Rollout | None:
-        own, registry, options = self._owners, self._recipe.registry, self._recipe.config.train
-        if not registry.replaces("build_rollout"):
-            return None
-        return Rollout(
-            hooks=self._hooks,
-            owners=own,
-            options=options,
-            randomness=self._randomness,
-            gathers=shards_model(options, own.topology) and not registry.replaces("parallelize"),
-        )
-
-    def _sampling(self, feeds: Mapping[str, Feed]) -> Sampling | None:
-        own, recipe, registry = self._owners, self._recipe, self._recipe.registry
-        if not (plugins := registry.implementers("build_sampler")) or not recipe.purpose.trains:
-            return None
-        sampling = Sampling(
-            self._hooks, feeds["train"], own.position, own.topology, self._randomness
-        )
-        is_needed = recipe.schedule.fixes_total or registry.may_steer(
-            "build_scheduler", "on_train_start"
-        )
-        if is_needed and recipe.config.train.epochs is not None:
-            sampling.foresee_length([plugin.instance for plugin in plugins if plugin.has_state])
-        return sampling
-
     def _model(self) -> nn.Module:
         own, options = self._owners, self._recipe.config.train
         own.activity.enter("setup")
@@ -276,56 +200,6 @@ class Builder:
             owners=self._owners,
             randomness=self._randomness,
         )
-
-    def _updates(self, model: nn.Module, events: Events, reduction: Reduction | None) -> Updates:
-        own, hooks, optimizers = self._owners, self._hooks, self._owners.setup.optimizers
-        speaks, schedules = own.topology.rank == 0, []
-        clock = self._recipe.schedule.clock(own.position)
-        for optimizer in optimizers:
-            build = functools.partial(self._scheduler, optimizer)
-            scheduler = self._recipe.purpose.for_training("a schedule", build)
-            schedules.append(Schedule(optimizer, scheduler, clock, speaks=speaks))
-        if speaks and self._recipe.schedule.interval is None:
-            warn_if_meant_for_epochs([each.scheduler for each in schedules], own.position)
-        result = own.setup.update
-        mistakes = Mistakes(
-            model,
-            optimizers,
-            self._recipe.registry.instances,
-            lambda: result.is_stepping,
-            speaks=speaks,
-        )
-        self._at_end(mistakes.close)
-        options, steered = (
-            self._recipe.config.train,
-            self._recipe.registry.may_steer("on_gradients"),
-        )
-        shared = Shared(
-            options=options,
-            optimizers=optimizers,
-            rates=Rates(schedules, own.setup.named),
-            result=result,
-            buffers=Buffers(model) if steered or options.skip_nonfinite else None,
-            backward=lambda loss: hooks.backward(loss=loss),
-            optimizer_step=functools.partial(events.fire, "optimizer_step"),
-            plugins_steer=steered,
-            mistakes=mistakes,
-            reduction=reduction,
-            metrics=own.metrics,
-            topology=own.topology,
-            device=own.setup.device,
-        )
-        sets: dict[str | None, tuple[Optimizer, ...]] = {None: optimizers}
-        sets.update(own.setup.named.items())
-        updates = {name: Update(name, members, shared) for name, members in sets.items()}
-        return Updates(updates, shared.rates, shared.result, mistakes, own.metrics)
-
-    def _scheduler(self, optimizer: Optimizer) -> LRScheduler | None:
-        recipe = self._recipe
-        if not (recipe.purpose.trains or recipe.registry.replaces("build_scheduler")):
-            return None  # Core's own schedule may need the run's length.
-        scheduler = self._hooks.build_scheduler(optimizer=optimizer)
-        return checked_scheduler(scheduler, recipe.schedule.clock(self._owners.position))
 
     def _refuse_unmarked(self, hook: str, otherwise: str) -> None:
         registry = self._recipe.registry

@@ -179,7 +179,7 @@ class Launch:
             logger.warning(
                 "nothing was trained, because the run in %s is finished, and %s now has that "
                 "run's saved weights. Give each new training, such as each fold, a run.dir of its "
-                "own. To train this one further, raise train.steps or train.epochs.",
+                "own. To train this one further, make the run longer.",
                 folder,
                 model,
             )

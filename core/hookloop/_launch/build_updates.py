@@ -1,0 +1,69 @@
+"""Fires `build_scheduler`, and makes the updates of the optimizers that have been built."""
+
+import functools
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from hookloop._distributed.reduction import Reduction
+from hookloop._launch.recipe import Recipe
+from hookloop._loop.events import Events
+from hookloop._loop.owners import Owners
+from hookloop._model.buffers import Buffers
+from hookloop._optim.checks import (
+    checked_scheduler,
+    warn_if_meant_for_epochs,
+)
+from hookloop._optim.mistakes import Mistakes
+from hookloop._optim.rates import Rates
+from hookloop._optim.scheduling import Schedule
+from hookloop._optim.update import Shared, Update
+from hookloop._optim.updates import Updates
+from hookloop._plugins.registry import Hooks
+
+
+def build_updates(
+    recipe: Recipe, own: Owners, model: nn.Module, events: Events, reduction: Reduction | None
+) -> Updates:
+    hooks, optimizers, result = events.hooks, own.setup.optimizers, own.setup.update
+    options, steered = recipe.config.train, recipe.registry.may_steer("on_gradients")
+    plugins, speaks = recipe.registry.instances, own.topology.rank == 0
+    rates = Rates(_schedules(recipe, own, hooks), own.setup.named)
+    mistakes = Mistakes(model, optimizers, plugins, lambda: result.is_stepping, speaks=speaks)
+    shared = Shared(
+        options=options,
+        optimizers=optimizers,
+        rates=rates,
+        result=result,
+        buffers=Buffers(model) if steered or options.skip_nonfinite else None,
+        backward=lambda loss: hooks.backward(loss=loss),
+        optimizer_step=functools.partial(events.fire, "optimizer_step"),
+        plugins_steer=steered,
+        mistakes=mistakes,
+        reduction=reduction,
+        metrics=own.metrics,
+        topology=own.topology,
+        device=own.setup.device,
+    )
+    updates: dict[str | None, Update] = {None: Update(None, optimizers, shared)}
+    for name, members in own.setup.named.items():
+        updates[name] = Update(name, members, shared)
+    return Updates(updates, rates, result, mistakes, own.metrics)
+
+
+def _schedules(recipe: Recipe, own: Owners, hooks: Hooks) -> list[Schedule]:
+    clock, speaks = recipe.schedule.clock(own.position), own.topology.rank == 0
+
+    def build(optimizer: Optimizer) -> LRScheduler | None:
+        if not (recipe.purpose.trains or recipe.registry.replaces("build_scheduler")):
+            return None  # Core's own schedule may need the run's length.
+        return checked_scheduler(hooks.build_scheduler(optimizer=optimizer), clock)
+
+    schedules = []
+    for optimizer in own.setup.optimizers:
+        scheduler = recipe.purpose.for_training("a schedule", functools.partial(build, optimizer))
+        schedules.append(Schedule(optimizer, scheduler, clock, speaks=speaks))
+    if speaks and recipe.schedule.interval is None:
+        warn_if_meant_for_epochs([each.scheduler for each in schedules], own.position)
+    return schedules
