@@ -302,3 +302,19 @@ def test_a_loss_can_index_the_model_under_ddp():
             return super().compute_loss(parts, batch, update)
 
     assert_plain(on_ranks(2, lambda: weights(train(Indexing())))[0], Gan())
+
+
+def test_a_train_step_that_only_returns_a_loss_is_refused():
+    returning = plugin(train_step=lambda run: {"loss": run.model(torch.ones(1, 3)).sum()})
+    with pytest.raises(TypeError, match="Return the loss from compute_loss"):
+        train(Algorithm(), returning)
+
+
+def test_a_gradient_penalty_in_a_validation_is_explained():
+    class Validated(Gan):
+        @hookimpl
+        def build_dataset(self, split):
+            return super().build_dataset("train")
+
+    with pytest.raises(RuntimeError, match="An evaluation runs with no grad"):
+        train(Validated())

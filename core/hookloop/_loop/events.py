@@ -48,13 +48,13 @@ class Events:
         self._position = position
         self._activity = activity
 
-    def fire(self, hook: str) -> None:
+    def fire(self, hook: str) -> object:
         """Fires a hook that takes no argument but `run`."""
         if hook in _BETWEEN_STEPS:
             self._activity.enter("events")
         if hook in self._seeded:
             self.seed(hook)
-        getattr(self.hooks, hook)()
+        return getattr(self.hooks, hook)()
 
     def fire_for(self, batch: Batch, event: str) -> None:
         """Padding is no data, so plugins do not hear of it."""

@@ -2,6 +2,7 @@
 `run.recompute`."""
 
 import attrs
+from torch import Tensor
 
 from hookloop._data.rollouts import Rollouts
 from hookloop._loop.activity import Activity
@@ -12,6 +13,7 @@ from hookloop._loop.step import Step
 from hookloop._metrics.metrics import Metrics
 from hookloop._plugins.guards import Guards
 from hookloop._plugins.registry import naming
+from hookloop.kit import leaves
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -34,7 +36,9 @@ class TrainStep:
             self._rollouts.make_step()
         if self._is_implemented:
             with self._activity.driving():
-                self._events.fire("train_step")
+                returned = self._events.fire("train_step")
+                if not self._activity.updates:
+                    _refuse_loss(returned)
         else:
             self._step.update()
         self._step.finish()
@@ -56,3 +60,12 @@ class TrainStep:
             raise RuntimeError("run.recompute can be called only inside optimizer_step.")
         loss: float = self._guards.for_core(self._closure)
         return loss
+
+
+def _refuse_loss(returned: object) -> None:
+    """Other frameworks train on the loss that a method of this name returns."""
+    if any(isinstance(leaf, Tensor) and leaf.requires_grad for _, leaf in leaves(returned)):
+        raise TypeError(
+            "train_step returned a loss and made no update, so nothing would be trained. Return "
+            "the loss from compute_loss. Then leave out train_step, or call run.update() in it."
+        )
