@@ -15,6 +15,8 @@ def test_the_recipes_work():
 
     fakes = runs["gan"].model.generator(torch.randn(256, 2))
     assert (fakes.mean(0) - 2).abs().max() < 1  # They began around 0.
+    assert "test/distance" in runs["gan"].metrics
+    assert torch.equal(weights(runs["student"].model.teacher), weights(runs["lbfgs"]))
     assert rows(runs["ppo"])[0]["train/reward"] < 0.6 < runs["ppo"].metrics["train/reward"]
     # Chunks that began from no hidden state would miss 2 targets of 12, for a loss of 0.17.
     assert runs["truncated"].metrics["train/loss"] < 0.05
