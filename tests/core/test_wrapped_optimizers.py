@@ -69,3 +69,53 @@ def test_on_shards_too():
 def test_an_assignment_that_shards_would_ignore_is_refused():
     outcomes = outcomes_on_ranks(2, lambda: train_sam("run", strategy="fsdp"))
     assert any("Write p.data.copy_(x)" in outcome.trace for outcome in outcomes)
+
+
+class Decaying(torch.optim.SGD):
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.mul_(0.9)
+            parameter.grad.clamp_(-0.1, 0.1)
+        return super().step(closure)
+
+
+class Descent(torch.optim.SGD):
+    """It stands for an optimizer that is not torch's own."""
+
+    def step(self, closure=None):
+        if closure is not None:
+            closure()
+        super().step()
+
+
+class Clipping(torch.optim.Optimizer):
+    def __init__(self, parameters, lr):
+        self.base = Descent(parameters, lr)
+        super().__init__(self.base.param_groups, {})
+
+    def step(self, closure=None):
+        if closure is not None:
+            closure()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad.data.clamp_(-0.1, 0.1)
+        return self.base.step(closure)
+
+
+@pytest.mark.parametrize("cls", [Decaying, Clipping])
+def test_an_optimizer_that_hands_its_closure_on_trains_as_with_none(cls):
+    built = plugin(build_optimizer=lambda model: cls(model.parameters(), lr=0.1))
+    bare = plugin(optimizer_step=lambda run: run.optimizers[0].step())
+    expected = train(Regression(), built, bare, steps=5, sections={"run": {"dir": "bare"}})
+    assert torch.equal(weights(train(Regression(), built, steps=5)), weights(expected))
+
+
+def test_lbfgs_inside_a_wrapper_still_gets_new_gradients():
+    class Passing(torch.optim.LBFGS):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    def trained(cls):
+        built = plugin(build_optimizer=lambda model: cls(model.parameters(), 0.1, max_iter=3))
+        return weights(train(Regression(), built, steps=4, sections={"run": {"dir": cls.__name__}}))
+
+    assert torch.equal(trained(Passing), trained(torch.optim.LBFGS))

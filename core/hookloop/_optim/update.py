@@ -179,7 +179,11 @@ class Update:
             return gradients.loss
         if math.isfinite(gradients.loss) and self._scale.back_off():
             return None
-        raise FloatingPointError(f"step {step}{self._label}: the optimizer met a non-finite value.")
+        raise FloatingPointError(
+            f"step {step}{self._label}: the optimizer met a non-finite value at weights that it "
+            "was trying. train.skip_nonfinite cannot skip an update that has begun. Have the "
+            "optimizer try nearer weights, with a lower rate or radius."
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {
