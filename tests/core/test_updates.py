@@ -1,5 +1,6 @@
 """Several updates in a step, and passes that an optimizer asks for."""
 
+import contextlib
 import os
 import signal
 from functools import partial
@@ -318,3 +319,24 @@ def test_a_gradient_penalty_in_a_validation_is_explained():
 
     with pytest.raises(RuntimeError, match="An evaluation runs with no grad"):
         train(Validated())
+
+
+def test_a_half_done_update_does_not_reach_the_next_step():
+    def train_step(run):
+        with contextlib.suppress(ZeroDivisionError):
+            run.update()
+
+    with pytest.raises(RuntimeError, match="half done"):
+        train(Algorithm(), plugin(train_step=train_step, on_batch_end=lambda: 1 / 0))
+
+
+def test_a_forgotten_train_step_is_named(caplog):
+    class Forgetful(Algorithm):
+        build_model, build_optimizer = Gan.build_model, Gan.build_optimizer
+
+        @hookimpl
+        def compute_loss(self, model, batch, update):
+            return model.critic(model.generator(batch[1])).mean()
+
+    train(Forgetful())
+    assert caplog.text.count("Implement train_step") == 1

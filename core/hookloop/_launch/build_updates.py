@@ -1,6 +1,7 @@
 """Fires `build_scheduler`, and makes the updates of the optimizers that have been built."""
 
 import functools
+import logging
 
 from torch import nn
 from torch.optim import Optimizer
@@ -8,6 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from hookloop._distributed.reduction import Reduction
 from hookloop._launch.recipe import Recipe
+from hookloop._launch.task import Task
 from hookloop._loop.events import Events
 from hookloop._loop.owners import Owners
 from hookloop._model.buffers import Buffers
@@ -20,7 +22,9 @@ from hookloop._optim.rates import Rates
 from hookloop._optim.scheduling import Schedule
 from hookloop._optim.update import Shared, Update
 from hookloop._optim.updates import Updates
-from hookloop._plugins.registry import Hooks
+from hookloop._plugins.registry import Hooks, Registry
+
+logger = logging.getLogger("hookloop")
 
 
 def build_updates(
@@ -49,7 +53,24 @@ def build_updates(
     updates: dict[str | None, Update] = {None: Update(None, optimizers, shared)}
     for name, members in own.setup.named.items():
         updates[name] = Update(name, members, shared)
+    if speaks and recipe.purpose.trains and len(own.setup.named) > 1:
+        _warn_if_names_go_unused(recipe.registry)
     return Updates(updates, rates, result, mistakes, own.metrics)
+
+
+def _warn_if_names_go_unused(registry: Registry) -> None:
+    losses = [each for each in registry.order("compute_loss") if not each.wrapper]
+    asks_for_name = any(
+        # A `Task` takes the name whether or not its loss function does.
+        "update" in each.argnames and not isinstance(registry.instances[each.plugin_name], Task)
+        for each in losses
+    )
+    if asks_for_name and not registry.implementers("train_step"):
+        logger.warning(
+            "compute_loss asks for the update's name, which is always None: with no train_step, "
+            "the named optimizers all step together on one loss. Implement train_step, and call "
+            "run.update(name) in it for each."
+        )
 
 
 def _schedules(recipe: Recipe, own: Owners, hooks: Hooks) -> list[Schedule]:

@@ -15,6 +15,11 @@ from hookloop._plugins.guards import Guards
 from hookloop._plugins.registry import naming
 from hookloop.kit import leaves
 
+_HALF_DONE = (
+    "train_step caught an error from run.update, which has left the update half done. Let the "
+    "error through. To pass over an update, call run.skip_update or set train.skip_nonfinite."
+)
+
 
 @attrs.frozen(kw_only=True, eq=False)
 class TrainStep:
@@ -37,6 +42,8 @@ class TrainStep:
         if self._is_implemented:
             with self._activity.driving():
                 returned = self._events.fire("train_step")
+                if not self._activity.may_update:
+                    raise RuntimeError(_HALF_DONE)
                 if not self._activity.updates:
                     _refuse_loss(returned)
         else:
@@ -47,7 +54,8 @@ class TrainStep:
         activity, hooks = self._activity, self._events.hooks
         if not activity.may_update:
             raise RuntimeError(
-                "run.update can be called only in train_step, and not from inside another update."
+                "run.update can be called only in train_step, and not from inside another update "
+                "or after one that has failed."
             )
         self._requests.allow_skip()
         with activity.updating(name), self._metrics.updating(name), naming(hooks, name):
