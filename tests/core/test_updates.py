@@ -340,3 +340,37 @@ def test_a_forgotten_train_step_is_named(caplog):
 
     train(Forgetful())
     assert caplog.text.count("Implement train_step") == 1
+
+
+def halving(algorithm, divide, first_step=0):
+    class Halving(algorithm):
+        @hookimpl
+        def compute_loss(self, run, model, batch):
+            inputs = divide(batch[0], 2) if run.step >= first_step else batch[0]
+            return super().compute_loss(model, [inputs, *batch[1:]])
+
+    return Halving()
+
+
+@pytest.mark.parametrize("algorithm", [TwoPasses, SamByHook])
+def test_a_batch_that_is_changed_in_place_is_whole_for_the_next_pass(algorithm, caplog):
+    in_place = train(halving(algorithm, torch.Tensor.div_), micro_batch_size=4)
+    expected = train(halving(algorithm, torch.div), micro_batch_size=4)
+    assert torch.equal(weights(in_place), weights(expected))
+    assert "in place" not in caplog.text
+    train(halving(algorithm, torch.Tensor.div_, first_step=3))
+    assert caplog.text.count("changed in place") == 1
+
+
+def test_a_part_that_is_called_outside_a_sharded_forward_is_explained():
+    class Parted(Algorithm):
+        @hookimpl
+        def build_model(self):
+            return nn.Sequential(nn.Linear(3, 1))
+
+        @hookimpl
+        def compute_loss(self, model, batch):
+            return model[0](batch[0]).mean()
+
+    outcomes = outcomes_on_ranks(2, lambda: train(Parted(), strategy="fsdp"))
+    assert any("whole only inside the model's forward" in each.trace for each in outcomes)

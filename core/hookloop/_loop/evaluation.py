@@ -12,7 +12,7 @@ from torch import nn
 from hookloop._data.feed import Feed
 from hookloop._data.randomness import Randomness
 from hookloop._loop.activity import Activity
-from hookloop._loop.batches import Batch, Batches
+from hookloop._loop.batches import Batches
 from hookloop._loop.events import Events
 from hookloop._loop.footprint import Footprint
 from hookloop._loop.forward import Forward
@@ -105,7 +105,7 @@ class Evaluator:
         for number in itertools.count():
             for batch in self._batches.of_step(feed, number):
                 self._events.fire_for(batch, "on_eval_batch_start")
-                self._score_batch(batch)
+                self._forward(batch)
                 self._events.fire_for(batch, "on_eval_batch_end")
             self._metrics.commit()
             feed.finish_step()
@@ -114,14 +114,3 @@ class Evaluator:
                 break
         feed.rewind()
         return not any_left
-
-    def _score_batch(self, batch: Batch) -> None:
-        try:
-            self._forward(batch)
-        except RuntimeError as error:
-            if "does not require grad" in str(error):
-                error.add_note(
-                    "An evaluation runs with no grad. Leave out a gradient penalty where run.split "
-                    "is not 'train', or compute it under torch.enable_grad()."
-                )
-            raise

@@ -100,9 +100,25 @@ class Forward:
     def _compute_loss(self, batch: Batch) -> object:
         """Returns what the hook does, less any torchmetrics objects."""
         self._metrics.lend_states()
-        result = self._call_hook(batch)
+        try:
+            result = self._call_hook(batch)
+        except RuntimeError as error:
+            self._explain(error)
+            raise
         has_entries = not isinstance(result, Tensor) and isinstance(result, Mapping)
         return self._metrics.take_states(result) if has_entries else result
+
+    def _explain(self, error: RuntimeError) -> None:
+        if "mixed torch.Tensor and DTensor" in str(error):
+            error.add_note(
+                "Under FSDP, weights are whole only inside the model's forward. Use this part "
+                "there, or give the model no forward, so that each of its parts can be called."
+            )
+        elif "does not require grad" in str(error) and self._metrics.is_evaluating:
+            error.add_note(
+                "An evaluation runs with no grad. Leave out a gradient penalty where run.split "
+                "is not 'train', or compute it under torch.enable_grad()."
+            )
 
     def _call_hook(self, batch: Batch) -> Any:
         self._randomness.set(batch.seed)

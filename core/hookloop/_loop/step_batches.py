@@ -1,19 +1,15 @@
 """The batches of a training step, for as many passes over them as the step makes."""
 
-import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-
-import numpy as np
-from torch import Tensor, nn
 
 from hookloop._data.feed import Feed
 from hookloop._data.randomness import derive_seed
 from hookloop._loop.activity import Activity
+from hookloop._loop.batch_copies import BatchCopies
 from hookloop._loop.batches import Batch, Batches
 from hookloop._loop.events import Events
 from hookloop._metrics.metrics import Metrics
-from hookloop.kit import children, map_leaves
 
 
 class _Kept(NamedTuple):
@@ -27,7 +23,7 @@ class StepBatches:
     """Owns the step's batches, where a later update or `run.recompute` may want them again.
 
     The step's first update fetches them one by one, as an ordinary step does. Each pass gets
-    containers of its own, so that code which pops a field does not take it from the next.
+    a copy of its own, so that code which pops a field does not take it from the next.
     """
 
     def __init__(
@@ -50,6 +46,7 @@ class StepBatches:
         self._rank = rank
         self._several_updates = several_updates
         self._recomputes = recomputes
+        self._copies = BatchCopies()
         self._fetched: list[_Kept] | None = None
         """The step's batches as they came. It is None until they have been asked for."""
         self._of_update: list[_Kept] = []
@@ -65,13 +62,16 @@ class StepBatches:
 
     def _keeping(self, batches: Iterator[Batch], kept: list[_Kept]) -> Iterator[Batch]:
         for batch in batches:
-            kept.append(_Kept(_fresh(batch), self._activity.batch_indices))
+            kept.append(_Kept(self._fresh(batch), self._activity.batch_indices))
             yield batch
 
     def _for_later_update(self, fetched: list[_Kept]) -> Iterator[Batch]:
         activity = self._activity
+        self._copies.before_another_pass()
         for number, (batch, indices) in enumerate(fetched):
-            batch = _fresh(batch)._replace(seed=derive_seed(batch.seed, "update", activity.updates))
+            batch = self._fresh(batch)._replace(
+                seed=derive_seed(batch.seed, "update", activity.updates)
+            )
             activity.turn_to_batch(number, batch.seed)
             activity.note_indices(indices)
             self._events.seed("fetch_batch", self._rank, number)
@@ -80,14 +80,15 @@ class StepBatches:
 
     def keep_for_recompute(self, batch: Batch) -> None:
         if self._recomputes:
-            self._of_update.append(_Kept(_fresh(batch), self._activity.batch_indices))
+            self._of_update.append(_Kept(self._fresh(batch), self._activity.batch_indices))
 
     def again(self) -> Iterator[Batch]:
         """The current update's batches once more, with the same seeds."""
+        self._copies.before_another_pass()
         for number, (batch, indices) in enumerate(self._of_update):
             self._activity.turn_to_batch(number, batch.seed)
             self._activity.note_indices(indices)
-            yield _fresh(batch)
+            yield self._fresh(batch)
 
     def pass_over_if_unused(self) -> None:
         """A step with no update still takes its batches, so that the data moves on."""
@@ -97,18 +98,8 @@ class StepBatches:
 
     def release(self) -> None:
         self._fetched, self._of_update = None, []
+        self._copies.end_step()
         self._activity.leave_batches()
 
-
-def _fresh(batch: Batch) -> Batch:
-    return batch._replace(data=map_leaves(_own_attributes, batch.data, split=_containers))
-
-
-def _containers(value: Any) -> dict[Any, Any] | None:
-    return None if isinstance(value, Tensor) else children(value)
-
-
-def _own_attributes(leaf: Any) -> Any:
-    """An object of the user's own class, such as a graph, is a container of its attributes."""
-    is_shared = isinstance(leaf, Tensor | np.ndarray | nn.Module | type) or callable(leaf)
-    return copy.copy(leaf) if hasattr(leaf, "__dict__") and not is_shared else leaf
+    def _fresh(self, batch: Batch) -> Batch:
+        return batch._replace(data=self._copies.of(batch.data))
