@@ -161,3 +161,9 @@ def test_a_stream_that_calls_the_trained_model_gets_one_warning(is_trained, capl
 
     train(hookloop.Task(model=model, train=Labelled(), loss=nn.MSELoss()), epochs=2)
     assert caplog.text.count("build_rollout") == is_trained
+
+
+def test_a_schedule_that_counts_epochs_is_named(caplog):
+    schedule = {"use": "torch.optim.lr_scheduler:StepLR", "step_size": 1, "interval": "epoch"}
+    train(Chaser(), steps=1, sections={"schedule": schedule})
+    assert "the schedule will never advance" in caplog.text

@@ -87,4 +87,9 @@ def _schedules(recipe: Recipe, own: Owners, hooks: Hooks) -> list[Schedule]:
         schedules.append(Schedule(optimizer, scheduler, clock, speaks=speaks))
     if speaks and recipe.schedule.interval is None:
         warn_if_meant_for_epochs([each.scheduler for each in schedules], own.position)
+    if speaks and clock.interval == "epoch" and recipe.registry.implementers("build_rollout"):
+        logger.warning(
+            "rollouts have no epochs, so the schedule will never advance. Set schedule.interval "
+            "to step."
+        )
     return schedules
