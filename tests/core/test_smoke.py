@@ -165,3 +165,27 @@ def test_the_summary_counts_tied_and_frozen_parameters():
         "head Linear 100 100 400 B",
         "Total ModuleDict 1,700 100 6.6 KiB",
     ]
+
+
+GAN = """
+from algorithms import Gan
+from hookloop import hookimpl
+
+
+class Late(Gan):
+    @hookimpl
+    def train_step(self, run):
+        run.update("generator" if run.step == 30 else "critic")
+"""
+
+
+@pytest.mark.parametrize(
+    ("task", "steps", "untried"), [("algorithms:Gan", 5, False), ("gan.py:Late", 20, True)]
+)
+def test_it_waits_for_each_named_optimizer(task, steps, untried, capsys):
+    Path("gan.py").write_text(GAN)
+    Path("job.yaml").write_text(f"task: {{use: '{task}'}}\ntrain: {{steps: 99}}\n")
+    assert smoke("plugins.checkpoint={}") == 0
+    printed = capsys.readouterr().out
+    assert f"passed: {steps} steps" in printed
+    assert ("1 of the optimizers had no update" in printed) == untried

@@ -25,6 +25,8 @@ FOLDER_VARIABLE = "HOOKLOOP_SMOKE"
 """It tells the ranks where the run is, and tells users' code that this is only a smoke test."""
 
 _PAUSE_STEP, _LAST_STEP = 2, 4
+_MOST_STEPS = 20
+"""The test goes on for so long while an optimizer, such as a GAN's generator, has had no turn."""
 _LEAST_SAMPLES = 64
 """A metric such as AUROC fails on a handful of samples that happen to be of one class."""
 
@@ -91,12 +93,15 @@ class SmokeTest:
                 "Switch that plugin's limit off with an override."
             )
         if run.rank == 0:
-            print(*self._outcome(run, driver.splits), sep="\n", flush=True)
+            print(*self._outcome(run, driver), sep="\n", flush=True)
 
-    def _outcome(self, run: Run, splits: Sequence[str]) -> Iterator[str]:
+    def _outcome(self, run: Run, driver: "_Driver") -> Iterator[str]:
+        splits = driver.splits
         done = [f"{run.step} steps", *(["a save and a resume"] if self._saves else [])]
         scored = f"a little of {', '.join(splits)}" if splits else "no validation or test data"
         yield f"The smoke test passed: {', '.join(done)}, and {scored}."
+        if untried := driver.untried():
+            yield f"{untried} of the optimizers had no update in those steps, and so no test."
         if not self._saves:
             yield "No plugin saves checkpoints, so this job could not be resumed."
         if self._left_out:
@@ -146,12 +151,31 @@ class _Driver:
     pauses: bool
     splits: list[str] = attrs.field(factory=list)
     _has_ended_epoch: bool = False
+    _optimizers: Sequence[object] = ()
+    _tried: set[int] = attrs.field(factory=set)
+    """The places of the optimizers that have had an update on this rank."""
+
+    def untried(self) -> int:
+        return len(self._optimizers) - len(self._tried)
+
+    @hookimpl
+    def on_step_start(self, run: Run) -> None:
+        self._optimizers = run.optimizers
+
+    @hookimpl
+    def on_batch_end(self, run: Run) -> None:
+        self._tried.update(map(self._optimizers.index, run.optimizers))
+
+    @hookimpl
+    def on_run_end(self) -> None:
+        """Only their number is kept, so that the next launch has their memory."""
+        self._optimizers = [None] * len(self._optimizers)
 
     @hookimpl
     def on_step_end(self, run: Run) -> None:
         if run.step == 1 and run.rank == 0:  # Lazy modules and optimizer states exist by now.
             print(*model_summary(run.model, run.optimizers), sep="\n", flush=True)
-        if run.step >= _LAST_STEP:
+        if run.step >= (_MOST_STEPS if self.untried() else _LAST_STEP):
             run.stop("the smoke test is over")
         elif self.pauses and run.step >= min(_PAUSE_STEP, (run.total_steps or _LAST_STEP) - 1):
             self.pauses = False
