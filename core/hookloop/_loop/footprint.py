@@ -26,6 +26,8 @@ class Footprint:
     those, so a thorough mark also has each tensor's norm, what is frozen, and the optimizers'
     settings. It is taken in a launch's first steps, and after them only where something may
     write before the update: a plugin, or a forward pass that was seen to do so in those steps.
+    Norms are read from the device only after a failure. If those of the first steps then show
+    that the passes write through `.data`, no step that has only a quick mark counts as untouched.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Footprint:
             [p for p in dict.fromkeys(listeners) if p.observes and p.has_state]
         )
         self._trials_left = _TRIAL_STEPS if enabled else 0
+        self._trial_norms: list[tuple[list[Tensor], list[Tensor]]] = []
         self._has_updated = False
         self._versions = 0
         self._details: tuple[list[Tensor], list[Any]] | None = None
@@ -74,18 +77,19 @@ class Footprint:
         if self._trials_left and not self._has_updated:
             self._trials_left -= 1
             # With buffers, no step whose forward pass has begun is saved anyway.
-            if not self._thorough and next(self._model.buffers(), None) is None:
-                self._thorough = not self.training_untouched()
+            if self._details and not self._thorough and next(self._model.buffers(), None) is None:
+                (norms, facts), (old_norms, old_facts) = self._describe(), self._details
+                self._thorough = facts != old_facts or self._versions != self._sum_of_versions()
+                self._trial_norms.append((norms, old_norms))
         self._has_updated = True
 
     def training_untouched(self) -> bool:
         if self._has_updated or self._versions != self._sum_of_versions():
             return False
         if self._details is None:
-            return True
+            return all(_are_equal(*pair) for pair in self._trial_norms)
         (norms, facts), (old_norms, old_facts) = self._describe(), self._details
-        # They are compared as text, in which a NaN equals itself.
-        return facts == old_facts and repr(read_all(norms)) == repr(read_all(old_norms))
+        return facts == old_facts and _are_equal(norms, old_norms)
 
     def observers_untouched(self) -> bool:
         return self._observers.untouched()
@@ -111,3 +115,8 @@ class Footprint:
             for group in optimizer.param_groups
         ]
         return list(torch._foreach_norm(measured)) if measured else [], facts
+
+
+def _are_equal(norms: list[Tensor], others: list[Tensor]) -> bool:
+    """They are compared as text, in which a NaN equals itself."""
+    return repr(read_all(norms)) == repr(read_all(others))
