@@ -14,6 +14,9 @@ import yaml
 from hookloop._config.options import option_fields, option_kinds, read
 from hookloop._config.tree import Node
 
+_NO_WRAPPING = 1 << 30
+"""A line width at which a long path stays on one line, where it can be found and copied."""
+
 
 class _UnwritableError(Exception):
     """Says that a value is one that only Python can express."""
@@ -88,7 +91,9 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def to_yaml(resolved: Mapping[str, Any]) -> str:
-    return yaml.dump(_escape(resolved), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(
+        _escape(resolved), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=_NO_WRAPPING
+    )
 
 
 def _escape(value: object) -> object:
