@@ -154,7 +154,7 @@ def test_a_plugin_adds_a_subcommand_but_replaces_none(command):
         ("--help", "replay Run a step that failed again"),
         ("--version", f"hookloop {hookloop.__version__}"),
         ("plugins", "greeter acme 1.0 Hi."),
-        ("hooks", "compute_loss(run, model, batch)"),
+        ("hooks", "compute_loss(run, model, batch, update)"),
         ("train --help", "KEY=VALUE"),
     ],
 )

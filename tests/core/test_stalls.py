@@ -179,6 +179,7 @@ def test_the_programs_own_wakeup_descriptor_hears_signals_and_is_put_back():
     def child():
         reader, writer = os.pipe2(os.O_NONBLOCK)
         signal.set_wakeup_fd(writer)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # An earlier DataLoader may have handled it.
         signal.signal(signal.SIGUSR2, lambda *_: None)
         job(at_step("on_step_end", 1, lambda: signal.raise_signal(signal.SIGUSR2)))
         return list(os.read(reader, 8)), signal.set_wakeup_fd(-1) == writer

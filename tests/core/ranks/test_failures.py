@@ -140,7 +140,7 @@ def test_passing_faults_of_the_file_system_end_no_healthy_job(fault, monkeypatch
 
 def test_a_stale_view_of_the_last_launchs_failure_ends_no_job(monkeypatch):
     monkeypatch.setattr("hookloop._distributed.watchdog.TICK", 0.01)
-    monkeypatch.setattr("hookloop._distributed.watchdog._GRACE", 0.0)
+    monkeypatch.setattr("hookloop._distributed.watchdog._GRACE", 1.0)
     storage, folder = plugin(load_checkpoint=lambda: None), Path("runs/run/ranks")
     failing = on_rank_one("on_step_end", run_out_of_memory)
     outcomes_on_ranks(2, lambda: train(None, storage, failing, steps=2))
@@ -149,7 +149,7 @@ def test_a_stale_view_of_the_last_launchs_failure_ends_no_job(monkeypatch):
     def show_the_old_files():
         for name in ("failure.json", "timeout"):
             os.link(folder / "failure-1" / name, folder / name)
-        time.sleep(0.2)  # Many looks of the watchdog.
+        time.sleep(1.5)  # Longer than the grace after which a failure ends the job.
 
     stale = on_rank_one("on_step_end", show_the_old_files)
     assert on_ranks(2, lambda: train(None, storage, stale, steps=2).step) == [2, 2]

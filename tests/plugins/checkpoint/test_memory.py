@@ -23,6 +23,14 @@ def status():
     return {line[0][:-1]: int(line[1]) for line in lines if line[0].startswith("Vm")}
 
 
+def fill_the_heap():
+    """Memory that earlier tests have freed would take in a table and hide it from the peaks."""
+    blocks, size = [], status()["VmSize"]
+    while status()["VmSize"] < size + 64 * MB:
+        blocks.append(torch.empty(1 << 22, dtype=torch.uint8))
+    return blocks
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("frozen", [False, True])
 def test_the_peaks_are_those_of_training(frozen):
@@ -31,6 +39,7 @@ def test_the_peaks_are_those_of_training(frozen):
         return nn.Sequential(table, nn.Linear(1024, 1))
 
     def peaks(steps):
+        _filling = fill_the_heap()
         start, sections = status(), {"plugins": {"checkpoint": {"background": False}, "ema": {}}}
         Path("/proc/self/clear_refs").write_text("5")
         task = Task(model=build, train=torch.arange(8), loss=lambda model, ids: model(ids).mean())
