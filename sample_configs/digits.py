@@ -20,7 +20,8 @@ class Digits:
         images = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / 16
         # A generator of its own keeps the splits the same under any run.seed.
         order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
-        rows = {"train": order[600:], "val": order[:300], "test": order[300:600]}[split]
+        val, test, train = order[:300], order[300:600], order[600:]
+        rows = {"train": train, "val": val, "test": test, "predict": test}[split]
         return TensorDataset(images[rows], torch.tensor(digits.target)[rows])
 
     @hookimpl
@@ -42,3 +43,8 @@ class Digits:
             "loss": nn.functional.cross_entropy(logits, labels, label_smoothing=0.1),
             "accuracy": (logits.argmax(1) == labels).float().mean(),
         }
+
+    @hookimpl
+    def predict_batch(self, model: nn.Module, batch: list[Tensor]) -> dict[str, Tensor]:
+        images, labels = batch
+        return {"digit": model(images).argmax(1), "label": labels}

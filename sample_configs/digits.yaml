@@ -1,5 +1,6 @@
 # An image classifier that trains until its validation accuracy stops rising. It needs scikit-learn.
 # The last weights are tested. For the best ones: hookloop eval runs/digits --checkpoint best
+# To write its answers for the test images: hookloop predict runs/digits -o digits.jsonl
 task: {use: digits.py:Digits, channels: 16}
 train: {epochs: 100, batch_size: 64}
 eval: {every: epoch, batch_size: 300}

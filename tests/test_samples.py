@@ -45,6 +45,12 @@ def test_digits_stops_early_and_keeps_its_best_weights(capsys):
     assert figures["val/accuracy"] == scores[best]
     assert figures["test/accuracy"] >= 0.95
 
+    assert main(["predict", "runs/digits", "--checkpoint", "best", "-o", "digits.jsonl"]) == 0
+    answers = [json.loads(line) for line in Path("digits.jsonl").read_text().splitlines()]
+    assert [answer["label"] for answer in answers] == labels.tolist()
+    right = sum(answer["digit"] == answer["label"] for answer in answers)
+    assert right / len(answers) == pytest.approx(figures["test/accuracy"])
+
 
 def test_two_ranks_train_as_one_does():
     alone, sizes = train("digits", "train.epochs=2"), set()

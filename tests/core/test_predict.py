@@ -191,3 +191,14 @@ def test_the_average_and_outside_parameters_are_restored_with_no_length(deployed
     assert scores["val/total"] == 12
     outputs = torch.stack([*hookloop.predict(config, state, task=Scaled(deployed=deployed))])
     assert (outputs - INPUTS[:, :1]).square().mean().item() == pytest.approx(scores["val/loss"])
+
+
+@pytest.mark.parametrize(
+    ("choose", "kind"),
+    [({"train": INPUTS}.__getitem__, ConfigError), (["train"].index, ValueError)],
+)
+def test_a_task_that_knows_no_such_split_is_told_what_to_add(choose, kind):
+    task = plugin(build_dataset=lambda split: choose(split), build_model=network)
+    state = {"model": network().state_dict()}
+    with pytest.raises(kind, match="return the data to predict on when `split` is 'predict'"):
+        list(hookloop.predict({"train": {"device": "cpu"}}, state, task=task))

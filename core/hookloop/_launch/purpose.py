@@ -50,14 +50,26 @@ class Purpose:
             raise _not_one_dataset("train", train)
         datasets = {"train": train}
         for split in self.splits:
-            found = hooks.build_dataset(split=split)
-            if split == "predict" and (found is None or isinstance(found, Mapping)):
-                raise _not_one_dataset(split, found)
+            found = _to_predict(hooks) if split == "predict" else hooks.build_dataset(split=split)
             if isinstance(found, Mapping):
                 datasets |= {f"{split}/{name}": part for name, part in found.items()}
             else:
                 datasets[split] = found
         return {split: dataset for split, dataset in datasets.items() if dataset is not None}
+
+
+def _to_predict(hooks: Hooks) -> object:
+    try:
+        found = hooks.build_dataset(split="predict")
+    except Exception as error:  # Many tasks know only the splits that training asks for.
+        advice = "Have build_dataset return the data to predict on when `split` is 'predict'."
+        if isinstance(error, KeyError) and error.args == ("predict",):
+            raise ConfigError(f"The task has no split 'predict'. {advice}") from error
+        error.add_note(advice)
+        raise
+    if found is None or isinstance(found, Mapping):
+        raise _not_one_dataset("predict", found)
+    return found
 
 
 def _not_one_dataset(split: str, found: object) -> ConfigError:
