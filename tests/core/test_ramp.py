@@ -1,9 +1,7 @@
 """A batch size that rises over the first steps."""
 
-import os
 import pickle
 import random
-import signal
 
 import pytest
 import torch
@@ -13,8 +11,9 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_wor
 import hookloop
 from hookloop import ConfigError
 from hookloop._data.ramp import Ramp
-from processes import in_a_process, on_ranks
-from support import plugin, rows, train, weights, whole_weights
+from killing import assert_resumes_after_a_kill
+from processes import on_ranks
+from support import plugin, train, weights, whole_weights
 
 INPUTS = torch.randn(20, 3, generator=torch.Generator().manual_seed(0))
 DATA = TensorDataset(INPUTS, INPUTS.sum(1, keepdim=True))
@@ -100,14 +99,7 @@ def test_a_kill_changes_no_bit(data, workers):
         length = {"epochs": 3} if data is DATA else {"steps": 12}
         return train(task_of(data), *plugins, sections=sections, workers=workers, **length, **RAMP)
 
-    def kill(run):
-        if run.step == 9:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    assert in_a_process(lambda: launch("run", plugin(on_gradients=kill))).code == -signal.SIGKILL
-    resumed, whole = launch("run"), launch("whole")
-    assert torch.equal(weights(resumed), weights(whole))
-    assert rows(resumed) == rows(whole)
+    assert_resumes_after_a_kill(launch, step=9)
 
 
 @pytest.mark.parametrize(

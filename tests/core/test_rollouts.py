@@ -1,8 +1,5 @@
 """Training data that the model makes."""
 
-import os
-import signal
-
 import attrs
 import pytest
 import torch
@@ -11,8 +8,9 @@ from torch.utils.data import IterableDataset
 
 import hookloop
 from hookloop import ConfigError, hookimpl
-from processes import in_a_process, on_ranks
-from support import Regression, plugin, rows, train, weights, whole_weights
+from killing import assert_resumes_after_a_kill
+from processes import on_ranks
+from support import Regression, plugin, train, weights, whole_weights
 
 SGD = {"optimizer": {"use": "sgd", "lr": 0.1}}
 STEPS = 5
@@ -114,14 +112,7 @@ def test_a_kill_changes_no_bit():
         sections = {"run": {"dir": folder}, "plugins": {"checkpoint": checkpoint}}
         return train(Sampling(), *plugins, steps=8, micro_batch_size=3, sections=sections)
 
-    def kill(run):
-        if run.step == 4:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    assert in_a_process(lambda: launch("run", plugin(on_gradients=kill))).code == -signal.SIGKILL
-    resumed, whole = launch("run"), launch("whole")
-    assert torch.equal(weights(resumed), weights(whole))
-    assert rows(resumed) == rows(whole)
+    assert_resumes_after_a_kill(launch, step=4)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,6 @@
 """An epoch's order from `build_sampler`."""
 
 import math
-import os
-import signal
 
 import attrs
 import numpy as np
@@ -19,7 +17,8 @@ from torch.utils.data import (
 
 import hookloop
 from hookloop import ConfigError, hookimpl
-from processes import in_a_process, on_ranks, outcomes_on_ranks
+from killing import assert_resumes_after_a_kill
+from processes import on_ranks, outcomes_on_ranks
 from support import Regression, plugin, rows, train, weights, whole_weights
 
 INPUTS = torch.randn(20, 3, generator=torch.Generator().manual_seed(0))
@@ -102,14 +101,7 @@ def test_a_kill_changes_no_bit(every):
     def launch(folder, *plugins):
         return train(HardestFirst(), *plugins, epochs=3, sections=saving(folder, every))
 
-    def kill(run):
-        if run.step == 7:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    assert in_a_process(lambda: launch("run", plugin(on_gradients=kill))).code == -signal.SIGKILL
-    resumed, whole = launch("run"), launch("whole")
-    assert torch.equal(weights(resumed), weights(whole))
-    assert rows(resumed) == rows(whole)
+    assert_resumes_after_a_kill(launch, step=7)
 
 
 def test_a_resume_with_another_batch_size_counts_by_the_sampler():

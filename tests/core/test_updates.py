@@ -1,8 +1,6 @@
 """Several updates in a step, and passes that an optimizer asks for."""
 
 import contextlib
-import os
-import signal
 from functools import partial
 
 import pytest
@@ -12,7 +10,8 @@ from torch import nn
 import hookloop
 from algorithms import BATCH, CLIP, STEPS, Algorithm, Gan, Lbfgs, SamByClosure, SamByHook, TwoPasses
 from hookloop import ConfigError, Mean, hookimpl, hookspec
-from processes import in_a_process, on_ranks, outcomes_on_ranks
+from killing import assert_resumes_after_a_kill
+from processes import on_ranks, outcomes_on_ranks
 from support import Regression, plugin, rows, scored_by, weights, whole_weights
 from support import train as train_tiny
 
@@ -87,14 +86,7 @@ def test_a_kill_changes_no_bit(algorithm):
         options = {"micro_batch_size": 4, "shuffle": True, "precision": "fp16", "log_every": 4}
         return train(algorithm(dropout=0.2), *plugins, sections=sections, **options)
 
-    def kill(run):
-        if run.step == 7:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    assert in_a_process(lambda: launch("run", plugin(on_gradients=kill))).code == -signal.SIGKILL
-    resumed, whole = launch("run"), launch("whole")
-    assert torch.equal(weights(resumed), weights(whole))
-    assert rows(resumed) == rows(whole)
+    assert_resumes_after_a_kill(launch, step=7)
 
 
 def test_what_hooks_see_of_each_update():
