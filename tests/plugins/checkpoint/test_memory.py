@@ -1,7 +1,8 @@
 """A resume needs no more memory than the training that saved it."""
 
+import ctypes
 import gc
-import sys
+import platform
 import weakref
 from pathlib import Path
 
@@ -31,7 +32,13 @@ def fill_the_heap():
     return blocks
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def give_large_blocks_their_own_pages():
+    """Otherwise malloc cuts them from its heap, whose gaps add up to 24 MB to a peak."""
+    m_mmap_threshold = -3
+    assert ctypes.CDLL(None).mallopt(m_mmap_threshold, 1 << 17) == 1
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads /proc and tunes malloc")
 @pytest.mark.parametrize("frozen", [False, True])
 def test_the_peaks_are_those_of_training(frozen):
     def build():
@@ -39,6 +46,7 @@ def test_the_peaks_are_those_of_training(frozen):
         return nn.Sequential(table, nn.Linear(1024, 1))
 
     def peaks(steps):
+        give_large_blocks_their_own_pages()
         _filling = fill_the_heap()
         start, sections = status(), {"plugins": {"checkpoint": {"background": False}, "ema": {}}}
         Path("/proc/self/clear_refs").write_text("5")
