@@ -10,7 +10,8 @@ import torch._dynamo  # the first optimizer imports this, which takes seconds: d
 import torch.distributed.fsdp  # noqa: F401
 
 from hookloop.testing._processes import free_port as free_port
-from hookloop.testing._processes import in_processes, rank_environments, values_of
+from hookloop.testing._processes import in_processes, rank_environments
+from hookloop.testing._processes import values_of as values_of
 
 PATIENCE = 120
 
@@ -27,7 +28,7 @@ def _reset_signals():
         signal.signal(number, signal.SIG_DFL)
 
 
-def _fork(function, environments):
+def in_environments(environments, function):
     def child():
         _reset_signals()
         return function()
@@ -38,12 +39,12 @@ def _fork(function, environments):
 
 
 def in_a_process(function):
-    return _fork(function, [{}])[0]
+    return in_environments([{}], function)[0]
 
 
 def outcomes_on_ranks(count, function):
     """Calls `function` in `count` processes that have the environment of torchrun's ranks."""
-    return _fork(function, rank_environments(count))
+    return in_environments(rank_environments(count), function)
 
 
 def on_ranks(count, function):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from hookloop._distributed.second_order import allowing_second_order
+from hookloop._distributed.sparse import sum_sparse
 from hookloop._distributed.topology import Topology
 from hookloop._distributed.unwrapped import UnwrappedParameters
 from hookloop._distributed.wrapping import CoreDDP
@@ -159,6 +160,8 @@ class DataParallel(Reduction):
             if self._tail_rode:
                 sent = torch.cat([buffer, self._tail.to(buffer.dtype)])
                 self._tail = sent[len(buffer) :]
+        if buffer.is_sparse:
+            return sum_sparse(buffer)
         future: torch.futures.Future[Tensor] = dist.all_reduce(sent, async_op=True).get_future()
 
         def gradients(done: Any) -> Tensor:

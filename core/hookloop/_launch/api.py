@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from os import PathLike
 from typing import Any
 
+from hookloop._distributed.siblings import join_siblings
 from hookloop._launch.launch import Launch
 from hookloop._launch.messages import messages_shown
 from hookloop._launch.purpose import EVALUATE, PREDICT
@@ -38,6 +39,7 @@ def train(
     """
     with messages_shown(), warnings_kept() as warnings:
         recipe = load_recipe(config, overrides, task, plugins)
+        join_siblings(recipe.config.run.dir)
         return Launch(recipe).train(warnings, accept_changes=accept_changes)
 
 

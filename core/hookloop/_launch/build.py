@@ -11,6 +11,7 @@ from hookloop._data.feed import Feed
 from hookloop._data.randomness import Randomness
 from hookloop._data.source import Source
 from hookloop._distributed.reduction import reduction_for
+from hookloop._distributed.sparse import refuse_sharded_sparse
 from hookloop._distributed.wrapping import shards_model
 from hookloop._launch.build_data import DataBuilder
 from hookloop._launch.build_updates import build_updates
@@ -85,6 +86,8 @@ class Builder:
         dry_pass = self._dry_pass(model, sources["train"])
         dry_pass.before_wrapping()
         wrapped = require_module(hooks.parallelize(model=model), "parallelize")
+        if self._recipe.purpose.trains:
+            refuse_sharded_sparse(model)
         reduction = reduction_for(wrapped, model, own.topology, device)
         if own.topology.size > 1 and (modules := collective_modules(wrapped)):
             guards = self._recipe.registry.guards

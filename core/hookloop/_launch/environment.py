@@ -1,6 +1,5 @@
 """The device to train on, and the record of what a launch ran with."""
 
-import os
 import platform
 import subprocess
 import sys
@@ -14,6 +13,7 @@ import torch
 
 from hookloop import __version__
 from hookloop._config.tree import Node
+from hookloop._distributed.launchers import own_gpu
 from hookloop._plugins.plugin import Plugin
 
 
@@ -23,7 +23,7 @@ def choose_device(name: str, declared: Node, ranks: int) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
         name = "mps" if torch.mps.is_available() and ranks == 1 else name
     if name == "cuda" and ranks > 1:
-        name = f"cuda:{os.environ.get('LOCAL_RANK') or torch.cuda.current_device()}"
+        name = f"cuda:{own_gpu()}"
     elif name != "cpu" and ranks > 1:
         raise declared.error(f"{ranks} ranks cannot share '{name}'. Use 'auto', 'cuda' or 'cpu'.")
     device = torch.device(name)

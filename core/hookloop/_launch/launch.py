@@ -8,6 +8,7 @@ from typing import Any
 from hookloop._checkpoints.final_weights import final_weights_in
 from hookloop._config.problems import ConfigError
 from hookloop._data.randomness import Randomness
+from hookloop._distributed.network import follow_nccl_interface
 from hookloop._distributed.topology import Topology
 from hookloop._launch.build import Builder, Job
 from hookloop._launch.changes import require_one_config
@@ -157,6 +158,8 @@ class Launch:
             self._owners.activity.end("evaluated")
 
     def _join_ranks(self) -> None:
+        if self._owners.topology.size > 1:
+            follow_nccl_interface()
         self._hooks.init_distributed()
         self._owners.topology.require_group()
 

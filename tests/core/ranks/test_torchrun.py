@@ -1,5 +1,6 @@
 """The command under real launchers. Each test here starts several interpreters."""
 
+import logging
 import os
 import signal
 import sys
@@ -13,7 +14,7 @@ import hookloop
 from hookloop._cli.main import main
 from hookloop.kit import read_warnings
 from processes import finish, free_port, hookloop_command, in_a_process, start, start_python
-from support import ROOT, rows
+from support import ROOT, plugin, rows, train
 
 CONFIG = """
 task: tagging:Tagging
@@ -34,6 +35,9 @@ class Mishap:
 
     @hookimpl
     def on_batch_start(self, run):
+        if run.step == 4 and Path("warned").exists():  # Slurm signals every process of a step.
+            os.kill(os.getppid(), signal.SIGUSR1)
+            os.kill(os.getpid(), signal.SIGUSR1)
         plan = Path("mishap")
         if (run.rank, run.step) == (1, 4) and plan.exists():
             kind = plan.read_text()
@@ -121,21 +125,46 @@ def test_torchrun_restarts_a_script_and_it_resumes(expected):
     assert_finished_as(expected)
 
 
-def test_the_slurm_script_trains_one_job_on_two_nodes(expected, tmp_path, monkeypatch):
+def run_slurm_script(srun, *arguments, **variables):
     stand_ins = {
-        "scontrol": "echo 127.0.0.1; echo 127.0.0.1",
-        "srun": '"$@" >node-a 2>&1 & a=$!; "$@" >node-b 2>&1 && wait $a',
+        "scontrol": 'if [ $1 = show ]; then echo 127.0.0.1; echo 127.0.0.1; else echo "$@"; fi',
+        "srun": srun,
         "torchrun": f'exec "{sys.executable}" {" ".join(TORCHRUN)} "$@"',
     }
     for name, script in stand_ins.items():
         Path(name).write_text(f"#!/bin/sh\n{script}\n")
         Path(name).chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    job = {"SLURM_JOB_ID": 7, "SLURM_JOB_NODELIST": "node[1-2]", "SLURM_JOB_NUM_NODES": 2}
-    for name, value in (job | {"RANKS_PER_NODE": 1, "RENDEZVOUS_PORT": free_port()}).items():
-        monkeypatch.setenv(name, str(value))
-    done = finish(start("bash", ROOT / "sample_configs/slurm/nodes.sbatch", "job.yaml"))
-    logs = [Path(name).read_text() for name in ("node-a", "node-b")]
-    assert done.returncode == 0, logs
-    assert sorted("loss" in log for log in logs) == [False, True]
+    variables |= {"SLURM_JOB_ID": 7, "SLURM_JOB_NODELIST": "node[1-2]", "SLURM_JOB_NUM_NODES": 2}
+    variables["PATH"] = f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}"
+    settings = [f"{name}={value}" for name, value in variables.items()]
+    script = ROOT / "sample_configs/slurm/train.sbatch"
+    return finish(start("env", *settings, "bash", script, *arguments))
+
+
+def test_the_slurm_script_saves_on_two_nodes_when_warned_and_requeues(expected):
+    Path("warned").touch()
+    on_two_nodes = 'shift; "$@" >a 2>&1 & "$@" >b 2>&1; code=$?; wait; cat a b; exit $code'
+    done = run_slurm_script(on_two_nodes, "job.yaml", RANKS_PER_NODE=1, RENDEZVOUS_PORT=free_port())
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "requeue 7"), done.stdout
+    assert "on cpu, 2 ranks" in done.stdout
+    assert os.path.isdir("runs/job/checkpoints/step-00000005")
+    Path("warned").unlink()
+    hookloop.train("job.yaml")
     assert_finished_as(expected)
+
+
+@pytest.mark.parametrize(
+    ("number", "saves", "code"),
+    [(None, True, 0), (None, True, 1), (signal.SIGTERM, True, 1), (signal.SIGUSR1, False, 1)],
+)
+def test_the_slurm_script_requeues_in_no_other_case(number, saves, code, capfd, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("hookloop"), "propagate", False)
+    signalling = plugin(on_step_end=lambda: number and os.kill(os.getpid(), number))
+    sections = {"plugins": {"checkpoint": {}}} if saves else {}
+    in_a_process(lambda: train(None, signalling, steps=2, sections=sections).step)
+    Path("said").write_text(said := capfd.readouterr().err)
+    assert ("paused at step 1" in said) == (number is not None)
+    done = run_slurm_script(
+        f'cat said; for last; do :; done; echo "$last"; exit {code}', "a b.yaml"
+    )
+    assert (done.returncode, done.stdout) == (code, f"{said}a b.yaml\n")

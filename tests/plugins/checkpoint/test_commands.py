@@ -1,8 +1,7 @@
-"""`hookloop checkpoints`, `rollback`, `export` and `eval`, and the Slurm script."""
+"""`hookloop checkpoints`, `rollback`, `export` and `eval`."""
 
 import json
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -181,17 +180,3 @@ def test_eval_scores_the_last_the_best_or_a_chosen_checkpoint(losses, capsys):
 def test_python_can_score_a_checkpoint_too(losses, flip):
     flip(Path("run/checkpoints/step-00000008/state.json"))
     assert hookloop.evaluate("job.yaml", load("run"))["val/loss"] == losses[7]
-
-
-@pytest.mark.parametrize(
-    ("status", "requeues"), [(128 + signal.SIGUSR1, True), (0, False), (1, False), (143, False)]
-)
-def test_the_slurm_script_requeues_after_the_warning_only(tmp_path, status, requeues):
-    for name, code in (("srun", status), ("scontrol", 0)):
-        Path(name).write_text(f"#!/bin/sh\nprintf '%s|' {name} \"$@\"\nexit {code}\n")
-        Path(name).chmod(0o755)
-    script = support.ROOT / "sample_configs/slurm/requeue.sbatch"
-    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "42"}
-    done = subprocess.run(["bash", script, "my job.yaml"], env=env, capture_output=True, text=True)
-    assert done.stdout == "srun|hookloop|train|my job.yaml|" + "scontrol|requeue|42|" * requeues
-    assert done.returncode == (0 if requeues else status)
