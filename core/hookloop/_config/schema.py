@@ -78,6 +78,10 @@ class TrainOptions:
     """How several ranks share the model. It has no effect on one rank."""
     shard: tuple[str, ...] = attrs.field(default=(), metadata=_NO_MATHS)
     """For `fsdp`: the class names of the modules that are gathered one at a time, as blocks are."""
+    shard_ranks: int | None = attrs.field(
+        default=None, validator=optional(ge(1)), metadata=_NO_MATHS
+    )
+    """For `fsdp`: shard within groups of this many ranks, each with a copy (HSDP). Default: all."""
     activation_checkpointing: tuple[str, ...] = attrs.field(default=(), metadata=_NO_MATHS)
     """The class names of modules whose activations are computed again in the backward pass."""
     meta_init: bool = False

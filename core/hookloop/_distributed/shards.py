@@ -9,8 +9,9 @@ from torch import Tensor
 def shard_beside(stored: Any, sharded: Any) -> Tensor:
     """This rank's rows of `stored`, which need only offer slices, on the ranks of `sharded`."""
     mesh, shape = sharded.device_mesh, torch.Size(stored.shape)
-    rows = -(-shape[0] // mesh.size())
-    start, stop = (min(rows * (mesh.get_local_rank() + edge), shape[0]) for edge in (0, 1))
+    across = mesh.ndim - 1  # Under HSDP, the mesh's first dimension counts the replicas.
+    rows = -(-shape[0] // mesh.size(across))
+    start, stop = (min(rows * (mesh.get_local_rank(across) + edge), shape[0]) for edge in (0, 1))
     mine = stored[start:stop].to(sharded.device)
     stride = torch.empty(shape, device="meta").stride()
     found: Tensor = type(sharded).from_local(

@@ -2,13 +2,17 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from hookloop._config.problems import ConfigError
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 T = TypeVar("T")
 Operation = Literal["sum", "min", "max"]
@@ -21,6 +25,8 @@ class Topology:
         self.rank, self.size = _place_in_job()
         self._extra_group: Any = None
         """A gloo group for messages, where the default group cannot carry CPU tensors."""
+        self._mesh_groups: list[Any] = []
+        """Under HSDP: this rank's group of replicas, and its group of shards."""
 
     @property
     def data_rank(self) -> int:
@@ -40,6 +46,29 @@ class Topology:
     def require_group(self) -> None:
         if self.size > 1 and not dist.is_initialized():
             raise ConfigError("init_distributed must call torch.distributed.init_process_group.")
+
+    def mesh(self, device: torch.device, shard_ranks: int | None) -> "DeviceMesh":
+        """The ranks as FSDP takes them: in one row, or in rows of `shard_ranks` neighbours.
+
+        Each row shards one copy of the model. This is a collective.
+        """
+        from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+        if shard_ranks is None or shard_ranks >= self.size:
+            return init_device_mesh(device.type, (self.size,))
+        if self.size % shard_ranks:
+            sizes = ", ".join(str(n) for n in range(1, self.size + 1) if self.size % n == 0)
+            raise ConfigError(
+                f"train.shard_ranks: {self.size} ranks cannot form groups of {shard_ranks}. "
+                f"Choose from: {sizes}."
+            )
+        rows = torch.arange(self.size, device="cpu").view(-1, shard_ranks)
+        self._mesh_groups = [
+            dist.new_subgroups_by_enumeration(groups.tolist(), _timeout_on(device))[0]
+            for groups in (rows.T, rows)
+        ]
+        names = ("replicate", "shard")
+        return DeviceMesh.from_group(self._mesh_groups, device.type, rows, mesh_dim_names=names)
 
     def _cpu_group(self) -> Any:
         """Messages between ranks go through the CPU, so that none makes a device wait."""
@@ -104,11 +133,18 @@ class Topology:
 
     def collectives_entered(self) -> int:
         """Counts this rank's collectives. The others wait for the rank with the fewest."""
-        groups = filter(None, (dist.group.WORLD, self._extra_group))
+        groups = filter(None, (dist.group.WORLD, self._extra_group, *self._mesh_groups))
         backends: Any = (
             group._get_backend(kind) for group in groups for kind in group._device_types
         )
         return sum(backend._get_sequence_number_for_group() for backend in backends)
+
+
+def _timeout_on(device: torch.device) -> timedelta:
+    """The default group's. A new group would have torch's, which may be below `train.timeout`."""
+    group: Any = dist.group.WORLD
+    timeout: timedelta = group._get_backend(device).options._timeout
+    return timeout
 
 
 def _place_in_job() -> tuple[int, int]:

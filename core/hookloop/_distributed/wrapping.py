@@ -43,7 +43,7 @@ def parallelize(
     model: nn.Module, options: TrainOptions, topology: Topology, device: torch.device
 ) -> nn.Module:
     if shards_model(options, topology):
-        return _shard(model, of_classes(model, options.shard, "train.shard"), device)
+        return _shard(model, options, topology, device)
     if is_meta(model):
         materialise(model, device, finished=lambda module: None)
     model.to(device)  # This moves whatever was never on the meta device.
@@ -62,13 +62,14 @@ def _take_rank_zeros_weights(model: nn.Module, device: torch.device) -> None:
         tensor.detach().copy_(on_device)
 
 
-def _shard(model: nn.Module, units: list[nn.Module], device: torch.device) -> nn.Module:
-    # These take a while to import, and one rank never needs them.
-    from torch.distributed.device_mesh import init_device_mesh
+def _shard(
+    model: nn.Module, options: TrainOptions, topology: Topology, device: torch.device
+) -> nn.Module:
+    # This takes a while to import, and one rank never needs it.
     from torch.distributed.fsdp import fully_shard
 
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-
+    mesh = topology.mesh(device, options.shard_ranks)
+    units = of_classes(model, options.shard, "train.shard")
     outermost = _callable_parts(model)
 
     def shard_if_unit(module: nn.Module) -> None:

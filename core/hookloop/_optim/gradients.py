@@ -19,7 +19,7 @@ from hookloop._distributed.reduction import Reduction
 from hookloop._metrics.mean import Mean, check_weight
 from hookloop._metrics.sums import keep, read_all
 from hookloop._optim.loss_scale import LossScale
-from hookloop.kit import is_sharded, local_shard
+from hookloop.kit import is_replica, is_sharded, local_shard
 
 _HALF = (torch.float16, torch.bfloat16)
 _NOTHING = nullcontext()
@@ -141,7 +141,8 @@ class Gradients:
         return [gradient for p in self.parameters() if (gradient := p.grad) is not None]
 
     def _norm_of_kind(self, sharded: bool) -> Tensor:
-        chosen = [local_shard(g) for g in self._gradients() if is_sharded(g) == sharded]
+        of_kind = (g for g in self._gradients() if is_sharded(g) == sharded)
+        chosen = [local_shard(gradient) for gradient in of_kind if not is_replica(gradient)]
         norms = [norm.to(self._device) for norm in _norms(chosen)]
         if not norms:
             return torch.zeros((), device=self._device)

@@ -13,7 +13,7 @@ from hookloop.kit._log_file import LogFile
 from hookloop.kit._log_stream import LogStream
 from hookloop.kit._nested import children, leaves, map_leaves, with_children
 from hookloop.kit._reader import read_config, read_metrics, read_warnings
-from hookloop.kit._shards import is_sharded, local_shard
+from hookloop.kit._shards import is_replica, is_sharded, local_shard
 from hookloop.kit._terminal import printable
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ __all__ = [
     "atomic_replace",
     "children",
     "count_samples",
+    "is_replica",
     "is_sharded",
     "leaves",
     "local_shard",

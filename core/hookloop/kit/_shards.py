@@ -16,5 +16,19 @@ def local_shard(tensor: Any) -> "Tensor":
 
     Any other tensor is returned as it is.
     """
-    shard: Tensor = tensor.to_local().detach() if is_sharded(tensor) else tensor
-    return shard
+    # `to_local()` goes through autograd, which takes many times as long.
+    shard: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return shard.detach() if shard is not tensor and shard.requires_grad else shard
+
+
+def is_replica(tensor: Any) -> bool:
+    """Whether `tensor` is a DTensor of which a lower rank holds the same part, as under HSDP.
+
+    A sum over all ranks' shards counts each value once if it leaves these out.
+    """
+    if not is_sharded(tensor):
+        return False
+    for dimension, placement in enumerate(tensor.placements):
+        if placement.is_replicate() and tensor.device_mesh.get_coordinate()[dimension]:
+            return True
+    return False

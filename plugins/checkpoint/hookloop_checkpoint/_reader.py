@@ -87,10 +87,8 @@ def open_state(path: Path, rank: int = 0, world_size: int = 1) -> dict[str, Any]
             if (tensor := entries.get(TENSOR_TAG)) is None:
                 return entries
             dtype, shape = getattr(torch, tensor["dtype"]), torch.Size(tensor["shape"])
-            sharded = tensor["sharded"]
-            return StoredTensor(
-                tensor["name"], dtype, shape, shards if sharded else whole, lazy=sharded
-            )
+            files = shards[: tensor.get("shards")] if tensor["sharded"] else whole
+            return StoredTensor(tensor["name"], dtype, shape, files, lazy=tensor["sharded"])
 
         return json.loads((path / f"{stem}.json").read_bytes(), object_hook=resolve)
 

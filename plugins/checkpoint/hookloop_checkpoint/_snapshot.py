@@ -30,17 +30,22 @@ class StatePart:
     tensors: dict[str, Tensor] = attrs.field(factory=dict)
     _names: dict[object, str] = attrs.field(factory=dict)
 
-    def add(self, name: str, tensor: Tensor, *, sharded: bool) -> str:
-        """Returns the name under which it is stored, which for tied weights is the first one's."""
+    def add(self, name: str, tensor: Tensor, *, sharded: bool, replica: bool) -> str:
+        """Returns the name under which it is stored, which for tied weights is the first one's.
+
+        A `replica` only gets that name, because a lower rank stores the same rows.
+        """
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
             raise TypeError(f"{name} is no dense tensor of plain numbers, so it cannot be stored.")
-        if not tensor.numel():
-            return name
         # A subclass that wraps other tensors has no address of its own.
-        place = tensor.device, tensor.data_ptr() or name, tensor.shape, tensor.stride()
+        address: object = tensor.data_ptr() or name
+        if not tensor.numel():  # An empty shard has none either, and must be named as the others.
+            address = tensor.untyped_storage(), tensor.storage_offset()
+        place = tensor.device, address, tensor.shape, tensor.stride()
         reading = tensor.dtype, tensor.is_conj(), tensor.is_neg(), sharded
         name = self._names.setdefault((place, reading), name)
-        self.tensors[name] = tensor
+        if tensor.numel() and not replica:
+            self.tensors[name] = tensor
         return name
 
 
@@ -58,13 +63,17 @@ def split_state(state: Mapping[str, Any], rank: int, world_size: int) -> dict[st
             return [walk(item, f"{path}{index}/", home) for index, item in enumerate(value)]
         if not isinstance(value, Tensor):
             return value
-        local, sharded = _local(value, path[:-1], rank, world_size)
+        name, shards = path[:-1], _shards(value, path[:-1], rank, world_size)
+        part, sharded = (home, False) if shards is None else (own, True)
+        replica = shards is not None and rank >= shards
         reference = {
-            "name": (own if sharded else home).add(path[:-1], local, sharded=sharded),
+            "name": part.add(name, local_shard(value), sharded=sharded, replica=replica),
             "dtype": str(value.dtype).removeprefix("torch."),
             "shape": list(value.shape),
             "sharded": sharded,
         }
+        if shards not in (None, world_size):
+            reference["shards"] = shards
         return {TENSOR_TAG: reference}
 
     shared.tree = walk({key: item for key, item in state.items() if key != "rank"}, "", shared)
@@ -72,23 +81,24 @@ def split_state(state: Mapping[str, Any], rank: int, world_size: int) -> dict[st
     return ({SHARED: shared} if rank == 0 else {}) | {rank_part(rank): own}
 
 
-def _local(tensor: Any, name: str, rank: int, world_size: int) -> tuple[Tensor, bool]:
-    """What this rank holds of `tensor`, and whether that is a shard."""
-    if not is_sharded(tensor):
-        return tensor, False
-    from torch.distributed.tensor import Shard  # slow to import, unless a DTensor exists already
+def _shards(tensor: Any, name: str, rank: int, world_size: int) -> int | None:
+    """How many ranks share out the rows of `tensor`, or None if each has it whole."""
+    if not is_sharded(tensor) or all(placement.is_replicate() for placement in tensor.placements):
+        return None
+    from torch.distributed.tensor import Replicate, Shard  # slow to import, unless in use already
 
-    local, mesh = local_shard(tensor), tensor.device_mesh
-    if all(placement.is_replicate() for placement in tensor.placements):
-        return local, False
-    if tensor.placements == (Shard(0),):
-        size = shard_size(len(tensor), world_size)
-        rows = range(len(tensor))[rank * size : (rank + 1) * size]
-        if (mesh.size(), *mesh.get_coordinate(), len(local)) == (world_size, rank, len(rows)):
-            return local, True
+    mesh = tensor.device_mesh
+    if tensor.placements in ((Shard(0),), (Replicate(), Shard(0))):
+        shards: int = mesh.shape[-1]
+        place, size = rank % shards, shard_size(len(tensor), shards)
+        rows = range(len(tensor))[place * size : (place + 1) * size]
+        in_order = mesh.size() == world_size and mesh.get_coordinate()[-1] == place
+        if in_order and len(local_shard(tensor)) == len(rows):
+            return shards
     raise TypeError(
         f"{name} is placed as {tensor.placements} on a mesh of {mesh.shape}. A checkpoint holds "
-        "tensors that are whole, or sharded along dimension 0 over all ranks in order."
+        "tensors that are whole, or sharded along dimension 0 over all ranks in order, or over "
+        "each group of neighbouring ranks."
     )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hookloop import Run
-from hookloop.kit import is_sharded, local_shard
+from hookloop.kit import is_replica, is_sharded, local_shard
 from hookloop_debug._text import join_first, naming, step_name
 
 _LARGEST = 5
@@ -38,8 +38,8 @@ class GradientStats:
         sharded = any(map(is_sharded, parameters.values()))
         rows = [torch.zeros(0, 3, device=run.device)]
         for gradient in found.values():
-            counts = not sharded or is_sharded(gradient) or run.rank == 0
-            rows.append(_sums(local_shard(gradient), counts=counts).to(run.device)[None])
+            is_copy = is_replica(gradient) if is_sharded(gradient) else sharded and run.rank > 0
+            rows.append(_sums(local_shard(gradient), counts=not is_copy).to(run.device)[None])
         trainable = [name for name, p in parameters.items() if p.requires_grad]
         limit, norm = run.config.train.clip_norm, run.grad_norm
         facts = {

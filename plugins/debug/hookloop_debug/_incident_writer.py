@@ -9,10 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from hookloop import Run
-from hookloop.kit import atomic_replace, is_sharded, local_shard, printable
+from hookloop.kit import atomic_replace, is_replica, is_sharded, local_shard, printable
 from hookloop_debug import _storage
 from hookloop_debug._gradients import parameters_of
 from hookloop_debug._incidents import HOME, folders
@@ -112,7 +113,7 @@ class IncidentWriter:
         if first := _claim(folder / "config.yaml"):
             shutil.copyfile(run.dir / "config.yaml", folder / "config.yaml")
         if first or sharded:
-            weights |= {name: local_shard(weights[name]) for name in sharded}
+            weights |= {name: _own_rows(weights[name]) for name in sharded}
             name = f"weights-{run.rank}" if sharded else "weights"
             lost += _storage.save(folder / f"{name}.safetensors", weights, run.device)
 
@@ -142,6 +143,11 @@ class IncidentWriter:
         if first and run.holds_dir():
             for old in list(folders(run.dir))[: -self._options.keep_incidents]:
                 shutil.rmtree(old, ignore_errors=True)
+
+
+def _own_rows(weight: Tensor) -> Tensor:
+    """The ranks' rows, joined in order, are the whole weight. So a replica has none."""
+    return local_shard(weight)[:0] if is_replica(weight) else local_shard(weight)
 
 
 def _is_raised_by_core(error: Exception) -> bool:

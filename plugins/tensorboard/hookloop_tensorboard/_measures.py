@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hookloop import Run
-from hookloop.kit import is_sharded, local_shard
+from hookloop.kit import is_replica, is_sharded, local_shard
 
 BUCKETS = 64
 CHUNK = 1 << 22
@@ -100,8 +100,7 @@ def _own_values(tensor: Any, sharded_in: Run | None) -> Tensor:
     values = local_shard(tensor).detach()
     is_copy = sharded_in is not None and sharded_in.rank > 0
     if is_sharded(tensor):
-        places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
-        is_copy = any(placement.is_replicate() and index for placement, index in places)
+        is_copy = is_replica(tensor)
     if values.is_sparse:
         values = values.coalesce().values()
     if values.is_complex():

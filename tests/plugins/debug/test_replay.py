@@ -2,13 +2,16 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import hookloop
 from hookloop._cli.main import main
 from hookloop_debug import Finding, replay
+from hookloop_debug._incidents import Incident
 from processes import on_ranks, outcomes_on_ranks
 from support import ROOT, plugin
 
@@ -56,6 +59,22 @@ def test_a_poisoned_sample_on_rank_1_is_found_in_one_process(config, strategy, f
     assert kept() == ["1-step-3"]
     (finding,) = replay("runs/run")
     assert (finding.rank, finding.phase, finding.samples) == (1, phase, [sample(21, row=1)])
+
+
+def test_under_hsdp_replicas_count_once_in_the_gradients_and_the_kept_weights(config, report):
+    def outcome(*spread):
+        shutil.rmtree("runs", ignore_errors=True)
+        overrides = ["task.fault=sample", "plugins.debug.gradient_steps=2", *spread]
+        outcomes_on_ranks(4, lambda: hookloop.train(config, overrides=overrides).step)
+        return report("gradients")[0], Incident.find(Path("runs/run"), None).weights()
+
+    whole, sharded = outcome(), outcome("train.strategy=fsdp", "train.shard_ranks=2")
+    for key in ("norm", "max_abs", "mean_abs", "largest"):
+        assert sharded[0][key] == pytest.approx(whole[0][key], rel=1e-4)
+    # Batch norm leaves the first bias a gradient of mere rounding, which Adam magnifies.
+    torch.testing.assert_close(sharded[1]["first.0.weight"], whole[1]["first.0.weight"])
+    (finding,) = replay("runs/run")
+    assert (finding.rank, finding.samples) == (2, [sample(21, row=1)])
 
 
 def test_a_plugin_with_sharded_state_does_not_cost_the_incident(config, capsys):

@@ -142,16 +142,19 @@ def test_a_bf16_base_has_fp32_adapters_even_in_one_shard(tune):
     assert on_ranks(2, job)[0] == (True, {(True, torch.float32), (False, torch.bfloat16)})
 
 
-@pytest.mark.parametrize(("strategy", "lora"), [("ddp", {}), ("fsdp", {}), ("fsdp", None)])
-def test_two_ranks_resume_and_end_as_one_does(tune, strategy, lora):
+@pytest.mark.parametrize(
+    ("ranks", "strategy", "lora"),
+    [(2, "ddp", {}), (2, "fsdp", {}), (2, "fsdp", None), (4, "fsdp", None)],
+)
+def test_several_ranks_resume_and_end_as_one_does(tune, ranks, strategy, lora):
     job = functools.partial(
         tune, SAVED, "optimizer={use: sgd, lr: 0.5}", "train.batch_size=5", lora=lora, max_length=13
     )
     job("train.steps=4", "run.dir=one")
-    spread = f"train={{strategy: {strategy}, shard: LlamaDecoderLayer, "
+    spread = f"train={{strategy: {strategy}, shard: LlamaDecoderLayer, shard_ranks: 2, "
     spread += "activation_checkpointing: LlamaDecoderLayer}"
     for steps in (2, 4):  # the third step has one sample, so a rank has none
-        on_ranks(2, lambda steps=steps: job(spread, f"train.steps={steps}").step)
+        on_ranks(ranks, lambda steps=steps: job(spread, f"train.steps={steps}").step)
     assert rows("runs/run")[-1] == pytest.approx(rows("one")[-1], rel=1e-5)
     torch.testing.assert_close(logits("runs/run/hf"), logits("one/hf"))
     assert rows("one")[-1]["count/texts/truncated"] > 0

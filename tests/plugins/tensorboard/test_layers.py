@@ -58,6 +58,7 @@ def keeping_a_copy(copies):
         (1, {"micro_batch_size": 3}),
         (2, {"strategy": "ddp"}),
         (3, {"strategy": "fsdp"}),  # the last layer has one row, so two ranks hold none of it
+        (4, {"strategy": "fsdp", "shard_ranks": 2}),
         pytest.param(1, {"device": "cuda"}, marks=pytest.mark.cuda),
     ],
 )
