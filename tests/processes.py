@@ -9,6 +9,7 @@ from pathlib import Path
 import torch._dynamo  # the first optimizer imports this, which takes seconds: do it once
 import torch.distributed.fsdp  # noqa: F401
 
+from hookloop.testing import stand_in_device
 from hookloop.testing._processes import free_port as free_port
 from hookloop.testing._processes import in_processes, rank_environments
 from hookloop.testing._processes import values_of as values_of
@@ -50,6 +51,11 @@ def outcomes_on_ranks(count, function):
 def on_ranks(count, function):
     """The kit's, but forked on any machine, as these tests' functions are closures."""
     return values_of(outcomes_on_ranks(count, function))
+
+
+def on_stand_in(function, like="cuda", ranks=1):
+    """What `function(waits)` returns on each rank, in processes that have the stand-in device."""
+    return on_ranks(ranks, lambda: function(stand_in_device(like)))
 
 
 def start(*command):

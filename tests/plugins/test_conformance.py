@@ -14,7 +14,9 @@ from support import ROOT
 NAMES = sorted(
     name
     for file in ROOT.glob("plugins/*/pyproject.toml")
-    for name in tomllib.loads(file.read_text())["project"]["entry-points"]["hookloop"]
+    for name in tomllib.loads(file.read_text())["project"]
+    .get("entry-points", {})
+    .get("hookloop", ())
 )
 
 # Such that each acts within the check's twelve steps.
@@ -63,7 +65,7 @@ def test_it_conforms(name):
     write_inputs(name)
     # Two ranks take three times as long, and each plugin's own tests have some.
     ranks = 2 if name in ("checkpoint", "ema") else 1
-    check_plugin(name, OPTIONS[name], ranks=ranks, varies=VARIES.get(name, ()))
+    check_plugin(name, OPTIONS[name], ranks=ranks, varies=VARIES.get(name, ()), stand_in="mps")
 
 
 def is_model_freed(name, folder):

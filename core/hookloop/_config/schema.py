@@ -15,8 +15,8 @@ _NO_MATHS = {"maths": False}
 
 
 def _device_name(_options: object, _field: object, value: str) -> None:
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", value.lower()):
-        raise ValueError(f"'{value}' is no device. Choose from: auto, cpu, cuda, cuda:N, mps.")
+    if not re.fullmatch(r"[a-z_][a-z0-9_]*(:[0-9]+)?", value.lower()):
+        raise ValueError(f"'{value}' is no device. Write one such as auto, cpu, cuda or cuda:1.")
 
 
 def _interval(_options: object, _field: object, value: object) -> None:
@@ -73,7 +73,7 @@ class TrainOptions:
     compile: bool = attrs.field(default=False, metadata=_NO_MATHS)
     """Pass the model through `torch.compile`."""
     device: str = attrs.field(default="auto", validator=_device_name, metadata=_NO_MATHS)
-    """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes CUDA, else MPS, else the CPU."""
+    """Any that torch knows, such as `cuda:1` or `xpu`. `auto` takes CUDA, else MPS, else `cpu`."""
     strategy: Literal["ddp", "fsdp"] = attrs.field(default="ddp", metadata=_NO_MATHS)
     """How several ranks share the model. It has no effect on one rank."""
     shard: tuple[str, ...] = attrs.field(default=(), metadata=_NO_MATHS)

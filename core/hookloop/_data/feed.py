@@ -12,6 +12,7 @@ from hookloop._data.hidden_state import HiddenState
 from hookloop._data.nested import fingerprint, to_device
 from hookloop._data.source import Cursor, LoadedBatch, Source
 from hookloop._data.staleness import StalenessCheck
+from hookloop._data.transfer import Transfer
 from hookloop._distributed.topology import Topology
 
 
@@ -43,7 +44,8 @@ class Feed:
         """Whether this rank has data left in the epoch."""
         self.has_own_batch = False
         """Whether this rank has more of its own share of the step to fetch."""
-        self._device = device
+        self._transfer = Transfer(device)
+        self._is_on_host = device.type == "cpu"
         self._topology = topology
         self._lock_step = lock_step
         self._is_wrapped = is_wrapped
@@ -135,14 +137,14 @@ class Feed:
         assert self._batches is not None
         self._passes_left -= 1
         if not self.has_own_batch:
-            return to_device(self._padding, self._device), None
+            return self._transfer.move(self._padding), None
         batch, self._read_ahead = self._read_ahead or next(self._batches, None), None
         if batch is None:
             raise self._no_batch()
         self._latest, self.has_own_batch = batch, not batch.ends_step
         if self._checks.pending:
             self._checks.look_at(batch)
-        data = batch.data if self._device.type == "cpu" else to_device(batch.data, self._device)
+        data = batch.data if self._is_on_host else self._transfer.move(batch.data)
         if batch.size is None and not self._is_wrapped:
             return data, batch.indices
         size = batch.size or Count(batch.samples)

@@ -1,7 +1,7 @@
 """What the loop does with nested batches: it collates, moves, counts and fingerprints them."""
 
 import zlib
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,9 @@ from torch.utils.data import default_collate
 from hookloop.kit import children, count_samples, leaves, map_leaves, with_children
 from hookloop.kit._counting import split_into_columns
 
-__all__ = ["collate", "count_samples", "fingerprint", "to_device"]
+__all__ = ["collate", "count_samples", "fingerprint", "map_tensors", "to_device"]
+
+Move = Callable[[Tensor], Tensor]
 
 
 def collate(samples: Any) -> Any:
@@ -31,20 +33,31 @@ def collate(samples: Any) -> Any:
     return default_collate(samples)
 
 
-def to_device(value: Any, device: torch.device) -> Any:
-    """A copy of `value`, in containers of the same types, with its tensors on `device`."""
+def to_device(value: Any, device: torch.device, move: Move | None = None) -> Any:
+    """A copy of `value`, in containers of the same types, with its tensors on `device`.
+
+    `move` takes the place of a tensor's own `to`.
+    """
+    move = move or partial(_to, device)
+    return map_tensors(move, value, others=partial(_to, device))
+
+
+def _to(device: torch.device, leaf: Any) -> Any:
+    return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+
+
+def map_tensors(move: Move, value: Any, others: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
+    """`others` gets the other leaves, among which is any object that has a `to` method."""
     # Every step comes through here, and a flat list or dict of tensors needs no general walk.
     if type(value) is list and all(type(item) is Tensor for item in value):
-        return [_move(device, item) for item in value]
+        return [move(item) for item in value]
     if type(value) is dict and all(type(item) is Tensor for item in value.values()):
-        return {key: _move(device, item) for key, item in value.items()}
-    return map_leaves(partial(_move, device), value, split=_split_unless_it_moves_itself)
-
-
-def _move(device: torch.device, leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        return leaf.to(device, non_blocking=device.type == "cuda")
-    return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+        return {key: move(item) for key, item in value.items()}
+    return map_leaves(
+        lambda leaf: move(leaf) if isinstance(leaf, Tensor) else others(leaf),
+        value,
+        split=_split_unless_it_moves_itself,
+    )
 
 
 def _split_unless_it_moves_itself(value: Any) -> dict[Any, Any] | None:

@@ -7,8 +7,9 @@ validation, an observer or a restart, and a checkpoint needs no generator's stat
 
 import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,12 +33,21 @@ def seed_host(seed: int) -> None:
     torch.default_generator.manual_seed(seed)  # torch.manual_seed costs a hundred times as much
 
 
+def _seeder(backend: Any, device: torch.device) -> Callable[[int], object] | None:
+    if device.type == "cuda":
+        return lambda seed: torch.cuda.default_generators[device.index].manual_seed(seed)
+    # Of a back end that a package adds, torch asks only for the second.
+    return getattr(backend, "manual_seed", None) or getattr(backend, "manual_seed_all", None)
+
+
 class Randomness:
     """Owns the run's seed, and sets the global generators of the host and the device from it."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self._seed = seed
         self._device = device
+        self._backend: Any = None if device.type == "cpu" else torch.get_device_module(device)
+        self._seed_device = _seeder(self._backend, device)
 
     def seed_for_building(self) -> None:
         """The same on every rank, and the same as a script's `torch.manual_seed(seed)`."""
@@ -48,16 +58,14 @@ class Randomness:
 
     def set(self, seed: int) -> None:
         seed_host(seed)
-        if self._device.type == "cuda":
-            torch.cuda.default_generators[self._device.index].manual_seed(seed)
-        elif self._device.type == "mps":
-            torch.mps.manual_seed(seed)
+        if self._seed_device is not None:
+            self._seed_device(seed)
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
         """Leaves the generators as it found them."""
         python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        backend = None if self._device.type == "cpu" else torch.get_device_module(self._device)
+        backend = self._backend if hasattr(self._backend, "get_rng_state") else None
         on_device = backend.get_rng_state(self._device) if backend else None
         try:
             yield

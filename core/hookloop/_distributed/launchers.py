@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -53,15 +53,15 @@ def _first_host(hosts: str) -> str:
     return re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).split(",")[0]
 
 
-def own_gpu() -> int:
+def own_gpu(backend: Any = torch.cuda) -> int:
     """The number of this rank's GPU among those that it sees, which may be only its own."""
     sibling, topology = find_sibling(), Topology()
     if local_rank := os.environ.get("LOCAL_RANK"):
         number = int(local_rank)
-    elif torch.cuda.is_initialized():
-        number = torch.cuda.current_device()  # The script has chosen.
+    elif hasattr(backend, "is_initialized") and backend.is_initialized():
+        number = backend.current_device()  # The script has chosen.
     elif sibling is not None and (sibling.rank, sibling.size) == (topology.rank, topology.size):
         number = sibling.local_rank
     else:
         number = topology.rank  # Launchers number the ranks node by node.
-    return number % max(torch.cuda.device_count(), 1)
+    return number % max(backend.device_count(), 1)

@@ -29,7 +29,7 @@ def start_process_group(rank: int, size: int, device: torch.device, timeout: flo
     store = dist.PrefixStore(_agree_on_name(store, rank, size, timeout), store)
     with _trial_connection(store, rank, size):
         dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+            _backends_for(device),
             store=store,
             rank=rank,
             world_size=size,
@@ -39,6 +39,12 @@ def start_process_group(rank: int, size: int, device: torch.device, timeout: flo
     atexit.register(_destroy_group)
     if device.type == "cuda":
         _require_own_gpus(device)
+
+
+def _backends_for(device: torch.device) -> str:
+    """An accelerator's own, such as NCCL or XCCL, with gloo beside it for the CPU's tensors."""
+    own = dist.Backend.default_device_backend_map.get(device.type, "gloo")
+    return "gloo" if own == "gloo" else f"cpu:gloo,{device.type}:{own}"
 
 
 def _open_store(rank: int, size: int, patience: timedelta) -> dist.Store:

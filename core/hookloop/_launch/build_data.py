@@ -12,6 +12,7 @@ from hookloop._data.randomness import Randomness
 from hookloop._data.source import Source
 from hookloop._data.splits import build_sources
 from hookloop._data.staleness import StalenessCheck
+from hookloop._data.transfer import can_pin
 from hookloop._distributed.wrapping import shards_model
 from hookloop._launch.recipe import Recipe
 from hookloop._loop.owners import Owners
@@ -32,14 +33,13 @@ class DataBuilder:
     def sources(self, *, resumable: bool) -> dict[str, Source]:
         own, recipe = self._owners, self._recipe
         self._randomness.seed_for_building()
-        pin = own.setup.device.type == "cuda"
         stateful = [plugin.instance for plugin in recipe.registry.plugins if plugin.has_state]
         rollout = self._rollout()
         sources = build_sources(
             self._hooks,
             recipe.config,
             own.topology,
-            pin_memory=pin,
+            pin_memory=can_pin(own.setup.device),
             resumable=resumable,
             stateful=stateful,
             roll_out=rollout,

@@ -20,6 +20,7 @@ from hookloop._config.schema import TrainOptions
 from hookloop._data.nested import to_device
 from hookloop._data.randomness import Randomness
 from hookloop._data.source import LoadedBatch, Source
+from hookloop._data.transfer import Transfer
 from hookloop._loop.batches import Batch
 from hookloop._loop.forward import Forward
 from hookloop._loop.owners import Owners
@@ -106,7 +107,9 @@ class DryPass:
         if not any(having):
             raise ConfigError("the 'train' data gave no batch, from which to shape lazy modules.")
         mine = first and to_device(first.data, torch.device("cpu"))
-        return to_device(topology.broadcast(mine, having.index(True)), self._owners.setup.device)
+        return Transfer(self._owners.setup.device).move(
+            topology.broadcast(mine, having.index(True))
+        )
 
 
 @attrs.frozen(eq=False)

@@ -12,39 +12,13 @@ import numpy as np
 import torch
 
 from hookloop import __version__
-from hookloop._config.tree import Node
-from hookloop._distributed.launchers import own_gpu
 from hookloop._plugins.plugin import Plugin
-
-
-def choose_device(name: str, declared: Node, ranks: int) -> torch.device:
-    name = name.lower()
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-        name = "mps" if torch.mps.is_available() and ranks == 1 else name
-    if name == "cuda" and ranks > 1:
-        name = f"cuda:{own_gpu()}"
-    elif name != "cpu" and ranks > 1:
-        raise declared.error(f"{ranks} ranks cannot share '{name}'. Use 'auto', 'cuda' or 'cpu'.")
-    device = torch.device(name)
-    if device.type == "cpu":
-        return device
-    present = torch.get_device_module(device).device_count()
-    if (device.index or 0) >= present:
-        found = f"torch {torch.__version__} finds {present} {device.type} devices here"
-        raise declared.error(f"'{name}' is not available: {found}. Use 'auto' or 'cpu'.")
-    if device.type == "cuda":
-        torch.cuda.init()
-        index = torch.cuda.current_device() if name == "cuda" else device.index
-        torch.cuda.set_device(index)
-        return torch.device("cuda", index)
-    return device
 
 
 def describe(
     plugins: Iterable[Plugin], project: Path, device: torch.device, world_size: int
 ) -> dict[str, Any]:
-    is_cuda = device.type == "cuda"
+    name_of = getattr(torch.get_device_module(device), "get_device_name", None)
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": sys.orig_argv,
@@ -58,7 +32,7 @@ def describe(
         "host": platform.node(),
         "system": f"{platform.system()} {platform.release()}",
         "device": str(device),
-        "device_name": torch.cuda.get_device_name(device) if is_cuda else platform.machine(),
+        "device_name": name_of(device) if name_of else platform.machine(),
         "threads": torch.get_num_threads(),
         "world_size": world_size,
     }

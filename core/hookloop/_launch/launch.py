@@ -13,7 +13,7 @@ from hookloop._distributed.topology import Topology
 from hookloop._launch.build import Builder, Job
 from hookloop._launch.changes import require_one_config
 from hookloop._launch.defaults import SetupDefaults
-from hookloop._launch.environment import choose_device
+from hookloop._launch.devices import choose_device
 from hookloop._launch.lifetime import Lifetime
 from hookloop._launch.recipe import Recipe
 from hookloop._launch.resume import restore, restore_without_training, resume

@@ -14,6 +14,7 @@ from hookloop._config.problems import Problems
 from hookloop._config.schema import Config, EvalOptions, RunOptions, TrainOptions
 from hookloop._config.tree import Node, Text
 from hookloop._config.writer import plain_options
+from hookloop._launch.devices import parse_device
 from hookloop._launch.folder import run_folder_of
 from hookloop._launch.purpose import TRAIN, Purpose
 from hookloop._optim.optimizers import OptimizerRecipe
@@ -70,6 +71,8 @@ def load_recipe(
         declared = Declarations(tree, task, plugins, problems)
         registry = Registry(declared.plugins, problems, purpose.task_hooks)
     problems.raise_any()
+    if train.device.lower() != "auto":
+        parse_device(train.device, tree.child("train").child("device"))
 
     resolved: dict[str, Any] = {"run": plain_options(run), **declared.resolved_task}
     resolved |= {"train": plain_options(train), "eval": plain_options(evaluation)}

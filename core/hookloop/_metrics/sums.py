@@ -1,5 +1,6 @@
 """Weighted sums whose terms stay on the device until somebody asks for the result."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hookloop._metrics.mean import check_weight
+from hookloop.kit import widest_float
 
 Totals = dict[str, tuple[float, float]]
 """For each name, the sum of value times weight, and the sum of the weights."""
@@ -19,23 +21,38 @@ def keep(value: Tensor | float) -> Tensor | float:
     if isinstance(value, (float, int)) or not isinstance(value, Tensor):  # the first is quicker
         return float(value)
     value = value.detach() if value.ndim == 0 else value.detach().reshape(())
-    if value.is_floating_point():
+    if value.is_floating_point() or not value.is_cpu:
         return value.clone()
-    return value.to(torch.float32 if value.is_mps else torch.float64)  # which holds a count exactly
+    return value.to(torch.float64)  # which holds a count exactly
 
 
 def read_all(kept: Sequence[Tensor | float]) -> list[float]:
-    """Floats and floating-point scalars, in one transfer for each device."""
+    """Takes floats and what `keep` returns. It makes one transfer for each device."""
     values: list[Any] = list(kept)
     by_device: dict[int, list[int]] = {}
     for index, value in enumerate(values):
         if type(value) is not float:  # The device's number is quicker to get than the device.
             by_device.setdefault(value.get_device(), []).append(index)
-    for indices in by_device.values():
-        read = torch.stack([values[index] for index in indices]).tolist()
-        for index, number in zip(indices, read, strict=True):
+    for device, indices in by_device.items():
+        if device < 0:
+            stacked = torch.stack([values[index] for index in indices])
+        else:
+            indices, stacked = _stack_by_type(values, indices)
+        for index, number in zip(indices, stacked.tolist(), strict=True):
             values[index] = number
     return values
+
+
+def _stack_by_type(values: Sequence[Tensor], indices: list[int]) -> tuple[list[int], Tensor]:
+    """Also returns the order. An accelerator stacks mixed types with a kernel for each value."""
+    by_type: dict[torch.dtype, list[int]] = {}
+    for index in indices:
+        by_type.setdefault(values[index].dtype, []).append(index)
+    stacks = [torch.stack([values[index] for index in group]) for group in by_type.values()]
+    if len(stacks) == 1 and stacks[0].is_floating_point():
+        return indices, stacks[0]
+    order, wide = list(itertools.chain(*by_type.values())), widest_float(stacks[0].device)
+    return order, torch.cat([stack.to(wide) for stack in stacks])
 
 
 def combine(parts: Iterable[Mapping[str, Sequence[float]]]) -> Totals:

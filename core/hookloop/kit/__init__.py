@@ -1,13 +1,14 @@
 """What many plugins need: nested batches, sharded tensors, files, text and run folders.
 
-docs/kit.md is the reference. Only `count_samples` imports torch, so a command can use the rest
-and still start at once.
+docs/kit.md is the reference. Only `count_samples` and `widest_float` import torch, so a command
+can use the rest and still start at once.
 """
 
 from typing import TYPE_CHECKING
 
 from hookloop._config.problems import suggest
 from hookloop.kit._atomic import atomic_replace
+from hookloop.kit._devices import widest_float
 from hookloop.kit._lock import lock_run_folder
 from hookloop.kit._log_file import LogFile
 from hookloop.kit._log_stream import LogStream
@@ -36,6 +37,7 @@ __all__ = [
     "read_metrics",
     "read_warnings",
     "suggest",
+    "widest_float",
     "with_children",
 ]
 

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import attrs
 import yaml
@@ -26,9 +26,13 @@ from hookloop.testing._comparison import differences
 from hookloop.testing._leftovers import held, left_since
 from hookloop.testing._loss_forms import check_loss_forms
 from hookloop.testing._processes import on_ranks
+from hookloop.testing._stand_in.device import Like, stand_in_device
+from hookloop.testing._stand_in.memory import NAME
 from hookloop.testing._trial import InjectedError, Probe, TouchyTask, Trial
 
 _FAILURES = ("on_run_start", "build_model", "compute_loss", "optimizer_step", "a validation")
+_STAND_IN_SECONDS = 600.0
+"""Each of its operations goes through Python, so a task can take many times as long."""
 
 
 def check_plugin(
@@ -38,6 +42,7 @@ def check_plugin(
     overrides: Sequence[str] = (),
     ranks: int = 1,
     varies: Collection[str] = (),
+    stand_in: Like | None = None,
 ) -> None:
     """Tries a plugin or a task in small runs, and raises `AssertionError` at its first fault.
 
@@ -46,8 +51,11 @@ def check_plugin(
     `overrides` change the runs, as on the command line. With more `ranks` than one, resuming and
     observing are tried on that many as well, with unequal numbers of batches. `varies` has patterns
     for what may differ after a resume, such as times, spelt as in the error. Metrics under `perf/`
-    always may.
+    always may. With `stand_in`, resuming and observing are also tried on
+    `stand_in_device(like=stand_in)`, which shows mistakes that the CPU lets pass.
     """
+    if stand_in not in (None, *get_args(Like)):
+        raise ValueError(f"stand_in must be 'cuda', 'mps' or None, not {stand_in!r}.")
     overrides, varies = ([x] if isinstance(x, str) else list(x) for x in (overrides, varies))
     with tempfile.TemporaryDirectory(prefix="hookloop-") as scratch:
         try:
@@ -62,6 +70,8 @@ def check_plugin(
             check_loss_forms(trial, straight)
         if ranks != 1:
             _check_ranks(trial, straight, ranks, varies)
+        if stand_in is not None:
+            _check_on_stand_in(trial, stand_in, ranks, varies)
 
 
 def _declare(use: type | str, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -141,8 +151,27 @@ def _check_ranks(trial: Trial, straight: Probe, ranks: int, varies: Collection[s
         ) from None
 
 
-def _check_on_a_rank(trial: Trial, varies: Collection[str]) -> None:
+def _check_on_a_rank(trial: Trial, varies: Collection[str], like: Like | None = None) -> None:
+    if like is not None:
+        stand_in_device(like)
     _check_runs(trial, varies)  # whose result would not pickle
+
+
+def _check_on_stand_in(trial: Trial, like: Like, ranks: int, varies: Collection[str]) -> None:
+    """torch cannot forget a device, so even a single rank gets a process of its own."""
+    overrides = [*trial.overrides, f"train.device={NAME}"]
+    for count in dict.fromkeys([1, ranks]):
+        moved = Trial(trial.name, trial.config, overrides, trial.folder.with_name(f"{like}{count}"))
+        check = functools.partial(_check_on_a_rank, moved, varies, like)
+        try:
+            on_ranks(count, check, timeout=_STAND_IN_SECONDS)
+        except AssertionError as error:
+            wide = " Ask kit.widest_float(run.device) for a wide type." if like == "mps" else ""
+            raise AssertionError(
+                f"{error}\nIt passes on the CPU, and fails on a device that is like '{like}'. Make "
+                "tensors on run.device, move there what load_state_dict is given, and call .cpu() "
+                f"before NumPy gets one.{wide}"
+            ) from None
 
 
 def _check_runs(trial: Trial, varies: Collection[str]) -> Probe:

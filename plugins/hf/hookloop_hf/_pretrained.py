@@ -88,7 +88,9 @@ def load_tokenizer(options: Pretrained) -> Any:
 
 
 def load_model(options: Pretrained) -> nn.Module:
-    keywords = options.model_options | {"dtype": _DTYPES[options.dtype]}
+    # With kernels from the hub, transformers would change to them at the first validation, and
+    # would fail there on a device type that it does not know.
+    keywords = {"use_kernels": False} | options.model_options | {"dtype": _DTYPES[options.dtype]}
     with _progress_bars(shown=sys.stderr.isatty()):
         loaded = _load("AutoModelForCausalLM", options, output_loading_info=True, **keywords)
     model: nn.Module = loaded[0]

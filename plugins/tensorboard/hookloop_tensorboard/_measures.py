@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hookloop import Run
-from hookloop.kit import is_replica, is_sharded, local_shard
+from hookloop.kit import is_replica, is_sharded, local_shard, widest_float
 
 BUCKETS = 64
 CHUNK = 1 << 22
@@ -39,7 +39,7 @@ def norms(
     """The 2-norm of each group of tensors, or None for a group that is empty."""
     # The first row sums squares. The second counts tensors, because a group may be empty on this
     # rank and not on another.
-    sums = torch.zeros(2, len(groups), device=device, dtype=_widest(device))
+    sums = torch.zeros(2, len(groups), device=device, dtype=widest_float(device))
     sums[1] = torch.tensor([len(group) for group in groups])
     for square, group in zip(sums[0], groups, strict=True):
         for tensor in group:
@@ -56,7 +56,7 @@ def norms(
 def histograms(
     tensors: Sequence[Tensor], device: torch.device, *, sharded_in: Run | None
 ) -> list[Histogram]:
-    wide = _widest(device)
+    wide = widest_float(device)
 
     def chunks(tensor: Tensor) -> Iterator[Tensor]:
         if (values := _own_values(tensor, sharded_in)).numel():
@@ -89,10 +89,6 @@ def histograms(
         Histogram(low, high, total, squares, counts, nonfinite)
         for low, high, total, squares, *counts, nonfinite in torch.cat([ends, sums], 1).tolist()
     ]
-
-
-def _widest(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
 
 
 def _own_values(tensor: Any, sharded_in: Run | None) -> Tensor:
