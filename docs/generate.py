@@ -210,6 +210,8 @@ def api() -> Iterator[str]:
     yield str(inspect.getdoc(hookloop.Mean))
     yield from function_entry(hookloop.add_to_loss, "hookloop.")
     yield from function_entry(hookloop.freeze, "hookloop.")
+    yield from ("### `hookloop.Constructor`", str(inspect.getdoc(hookloop.Constructor)))
+    yield from function_entry(hookloop.Constructor.build, "constructor.")
     yield from ("### `hookloop.ConfigError`", str(inspect.getdoc(hookloop.ConfigError)))
 
 

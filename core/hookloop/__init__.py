@@ -17,9 +17,11 @@ if TYPE_CHECKING:
     from hookloop._loop.run import Run
     from hookloop._metrics.mean import Mean, add_to_loss
     from hookloop._model.freezing import freeze
+    from hookloop._plugins.constructor import Constructor
 
 __all__ = [
     "ConfigError",
+    "Constructor",
     "Mean",
     "Run",
     "Sandbox",
@@ -38,6 +40,7 @@ __version__ = "0.2.0"
 
 # These need torch, which takes seconds to import, so `hookloop --help` must not load them.
 _HOMES = {
+    "Constructor": "_plugins.constructor",
     "Mean": "_metrics.mean",
     "add_to_loss": "_metrics.mean",
     "freeze": "_model.freezing",

@@ -42,6 +42,11 @@ def read(node: Node, kind: type[T]) -> T:
     return _converter.structure(node, kind)
 
 
+def add_reader(kind: type[T], reader: Callable[[Node, Any], T]) -> None:
+    """Lets options have a type whose reading needs more than this package knows."""
+    _converter.register_structure_hook(kind, reader)
+
+
 def read_arguments(
     node: Node,
     function: Callable[..., object],
