@@ -50,6 +50,7 @@ class DataChecks:
             )
 
     def compare_ranks(self, marks: Sequence[int | None]) -> None:
+        marks = [mark for mark in marks if mark]  # A batch that cannot be looked into has none.
         if len(set(marks)) < len(marks) and self._source.shards_itself:
             self._warn_of_repeats("rank", "run.rank and run.world_size")
 

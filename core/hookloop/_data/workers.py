@@ -17,6 +17,8 @@ from hookloop._config.problems import ConfigError
 from hookloop._data.source import Batching
 from hookloop._data.worker_process import WORKERS, WorkerContext, init_worker
 
+_MOST_LOADERS = 1000
+
 
 def in_workers(
     dataset: Dataset[Any], batching: Batching, keys: Iterable[Any] | None = None
@@ -40,14 +42,19 @@ def _unchanged(item: Any) -> Any:
 def iterate(loader: Iterable[Any]) -> Generator[Any, None, None]:
     """Closing the generator ends the workers."""
     with ExitStack() as stack:
-        # A prefetcher and its like hold the DataLoader, and start it when they see fit.
-        for each in (loader, *getattr(loader, "__dict__", {}).values()):
+        for each in (loader, *_held_by(loader)):
             if isinstance(each, DataLoader) and getattr(each, "num_workers", 0) > 0:
                 stack.enter_context(_with_own_workers(each))
         if isinstance(loader, DataLoader) and loader.num_workers > 0:
             yield from _from_workers(loader)
         else:
             yield from loader
+
+
+def _held_by(loader: object) -> Iterator[object]:
+    """A prefetcher holds a DataLoader, and a mixer a list of them, to start when it sees fit."""
+    for value in getattr(loader, "__dict__", {}).values():
+        yield from value[:_MOST_LOADERS] if type(value) is list else [value]
 
 
 @contextmanager
