@@ -272,9 +272,10 @@ def load_checkpoint(run: Run) -> Mapping[str, Any] | None:
     """Returns a state that `save_checkpoint` stored, or None to start at step 0.
 
     Fires once everything is built. Core restores the state. There is no default. A state of only
-    `{"model": state_dict}` gives the weights for a run that starts at step 0. A tensor may be
-    replaced by any object that has its `shape` and returns rows when it is sliced, so that each
-    rank reads only its own shard.
+    `{"model": state_dict}` gives the weights for a run that starts at step 0, or with
+    `"start": {"step": 300, "epoch": 2}` beside them, at that step and at that epoch's start. A
+    tensor may be replaced by any object that has its `shape` and returns rows when it is sliced, so
+    that each rank reads only its own shard.
     """
 
 

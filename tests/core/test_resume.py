@@ -453,3 +453,14 @@ def test_weights_alone_start_a_new_run():
     run = train(None, start, steps=1, sections={"optimizer": {"lr": 0}})
     assert run.step == 1
     assert torch.equal(weights(run), weights(first))
+
+
+def test_weights_from_another_trainer_can_start_at_its_step():
+    def load_checkpoint(run):
+        state = {"model": run.model.state_dict(), "start": {"step": 6, "epoch": 1}}
+        return (yield) or state
+
+    seen, sections = [], {"schedule": {"use": "linear"}, "optimizer": {"lr": 1.0}}
+    note = plugin(on_step_start=lambda run: seen.append(run.optimizers[0].param_groups[0]["lr"]))
+    run = train(None, plugin(load_checkpoint=load_checkpoint), note, steps=8, sections=sections)
+    assert (run.step, run.epoch, seen) == (8, 1, pytest.approx([2 / 8, 1 / 8]))

@@ -67,7 +67,7 @@ class Launch:
         with self._folder(saves=saves, warnings=warnings) as folder, self._lifetime.running():
             job, state, final = self._start(saves=saves), None, None
             wiring = self._wiring(job, saves=saves)
-            if saves or self._recipe.registry.replaces("load_checkpoint"):
+            if saves or self._recipe.registry.implementers("load_checkpoint"):
                 state = wiring.state()
                 owners.activity.enter("setup")
                 saved = self._hooks.load_checkpoint()

@@ -34,6 +34,8 @@ def resume(
     """Restores `saved`, unless the config has changed its maths, and says what follows."""
     if not has_progress(saved):
         restore(saved, state, owners, feed)
+        if start := saved.get("start"):
+            _start_at(start["step"], start["epoch"], state, owners)
         return
     earlier = settings_of(saved)
     _recognise_data(saved, state, owners, feed)
@@ -50,6 +52,13 @@ def resume(
             (owners.setup.optimizers[0].param_groups[0].get("lr") or 0.0)
             * owners.requests.lr_scale,
         )
+
+
+def _start_at(step: int, epoch: int, state: RunState, owners: Owners) -> None:
+    """Carries on from where another trainer has left the weights."""
+    owners.position.seek(step, epoch)
+    for optimizer in state.optimizers:
+        optimizer.restore(None, changed=False)  # This takes its schedule to that step.
 
 
 def _recognise_data(saved: Mapping[str, Any], state: RunState, owners: Owners, feed: Feed) -> None:
