@@ -42,6 +42,7 @@ class RunState:
     held: Owner
     model: ModelState
     optimizers: Sequence[OptimizerState]
+    gradients: Owner | None
     modes: OptimizerModes
     forms: FormTable
     config: Mapping[str, Any]
@@ -81,6 +82,8 @@ class RunState:
         }
         if self.sampling is not None:
             state["sampler"] = encode(self.sampling.state_dict(), "the sampler's order")
+        if self.gradients is not None:
+            state["gradients"] = self.gradients.state_dict()
         if attributes := self.attributes.state_dict():
             state["rank"]["attributes"] = attributes
         if held := self.held.state_dict():
@@ -118,6 +121,8 @@ class RunState:
         self.feed.load_state_dict(decode(saved["rank"]["data"], owner=self.data))
         if self.sampling is not None and "sampler" in saved:
             self.sampling.load_state_dict(decode(saved["sampler"]))
+        if self.gradients is not None:
+            self.gradients.load_state_dict(saved.get("gradients", {}))
         self.model.load_switches(loop["switches"])
 
     def load_plugins_and_optimizers(self, saved: Mapping[str, Any], *, changed: bool) -> None:

@@ -10,7 +10,7 @@ from hookloop._checkpoints.held import HeldObjects
 from hookloop._data.feed import Feed
 from hookloop._data.randomness import Randomness
 from hookloop._data.source import Source
-from hookloop._distributed.reduction import reduction_for
+from hookloop._distributed.reduction import Reduction, reduction_for
 from hookloop._distributed.sparse import refuse_sharded_sparse
 from hookloop._distributed.wrapping import shards_model
 from hookloop._launch.build_data import DataBuilder
@@ -54,6 +54,7 @@ class Job:
     sampling: Sampling | None
     forward: Forward
     updates: Updates
+    reduction: Reduction | None
     modes: OptimizerModes
     footprint: Footprint
     attributes: EpochAttributes
@@ -101,10 +102,12 @@ class Builder:
             ),
         ) or ((), {})
         own.setup.note_optimizers(optimizers, named)
-        if named:
+        manual = self._recipe.registry.optimizes_manually
+        if named and not manual:
             self._refuse_unmarked("train_step", "or the named optimizers all step together")
 
-        feeds = data.feeds(sources, model, lock_step=reduction is not None and reduction.lock_step)
+        lock_step = reduction is not None and (reduction.lock_step or manual)
+        feeds = data.feeds(sources, model, lock_step=lock_step)
         for feed in feeds.values():
             self._at_end(feed.close)
         seeded = places_to_seed(
@@ -116,7 +119,8 @@ class Builder:
         self._at_end(updates.mistakes.close)
         batches = Batches(hooks, randomness, own.position, own.activity, own.metrics, own.topology)
         forward = Forward(
-            wrapped, Buffers(model), options.precision, device, hooks, randomness, own.metrics
+            *(wrapped, Buffers(model), options.precision, device, hooks, randomness, own.metrics),
+            needs_loss=not manual,
         )
         # A save needs every rank, and no collective may follow a failure.
         rescues = self._saves and own.topology.size == 1
@@ -156,6 +160,7 @@ class Builder:
             sampling=sampling,
             forward=forward,
             updates=updates,
+            reduction=reduction,
             modes=modes,
             footprint=footprint,
             attributes=self._attributes(model, sources["train"]),

@@ -65,7 +65,7 @@ def _warn_if_names_go_unused(registry: Registry) -> None:
         "update" in each.argnames and not isinstance(registry.instances[each.plugin_name], Task)
         for each in losses
     )
-    if asks_for_name and not registry.implementers("train_step"):
+    if asks_for_name and not (registry.implementers("train_step") or registry.optimizes_manually):
         logger.warning(
             "compute_loss asks for the update's name, which is always None: with no train_step, "
             "the named optimizers all step together on one loss. Implement train_step, and call "

@@ -9,6 +9,7 @@ import attrs
 
 from hookloop._checkpoints.form_table import FormTable
 from hookloop._checkpoints.frozen import FrozenWeights
+from hookloop._checkpoints.gradients import KeptGradients
 from hookloop._checkpoints.model import ModelState
 from hookloop._checkpoints.optimizers import OptimizerState
 from hookloop._checkpoints.outside import OutsideParameters
@@ -23,6 +24,7 @@ from hookloop._launch.shared_folder import SharedFolder
 from hookloop._loop.closure import Closure
 from hookloop._loop.length_check import LengthCheck
 from hookloop._loop.loop import Loop
+from hookloop._loop.manual_step import ManualStep
 from hookloop._loop.owners import Owners
 from hookloop._loop.rescue import Rescue
 from hookloop._loop.row_writer import RowWriter
@@ -32,6 +34,7 @@ from hookloop._loop.step_batches import StepBatches
 from hookloop._loop.token_budget import TokenBudget
 from hookloop._loop.train_step import TrainStep
 from hookloop._loop.transaction import Transaction
+from hookloop._optim.manual import ManualGradients
 from hookloop._optim.stepping import takes_closure
 
 
@@ -73,6 +76,7 @@ class Wiring:
             held=job.held,
             model=ModelState(job.model, frozen),
             optimizers=[OptimizerState(job.model, schedule, outside) for schedule in schedules],
+            gradients=KeptGradients(job.model) if recipe.registry.optimizes_manually else None,
             modes=job.modes,
             forms=FormTable(own.setup.device, speaks=own.topology.rank == 0),
             config=recipe.config.to_dict(),
@@ -187,6 +191,7 @@ class Wiring:
             is_implemented=bool(registry.implementers("train_step")),
             rollouts=source if isinstance(source, Rollouts) else None,
             step=step,
+            manual=self._manual_step(batches) if registry.optimizes_manually else None,
             closure=closure,
             events=job.events,
             requests=own.requests,
@@ -197,6 +202,28 @@ class Wiring:
         own.setup.begin_training(train_step)
         self._at_end(own.setup.end_training)
         return train_step
+
+    def _manual_step(self, batches: StepBatches) -> ManualStep:
+        job, own, hooks = self._job, self._owners, self._job.events.hooks
+        if plugins := self._recipe.registry.implementers("train_step"):
+            raise plugins[0].error("train_step has no place in manual optimization. Remove it.")
+        gradients = ManualGradients(
+            job.updates, lambda loss: hooks.backward(loss=loss), job.reduction, own.topology
+        )
+        return ManualStep(
+            batches=batches,
+            forward=job.forward,
+            gradients=gradients,
+            updates=job.updates,
+            events=job.events,
+            randomness=self._randomness,
+            requests=own.requests,
+            position=own.position,
+            activity=own.activity,
+            metrics=own.metrics,
+            footprint=job.footprint,
+            device=own.setup.device,
+        )
 
     def _length_check(self) -> LengthCheck:
         own, recipe = self._owners, self._recipe

@@ -95,12 +95,21 @@ class Collectives:
         calls = self._guards.calls
         return not calls or calls[0].hook in ("on_error", "on_run_end")
 
+    def _unequal_hook(self) -> str | None:
+        found = None
+        for call in self._guards.calls:
+            if call.hook in ("on_gradients", "optimizer_step"):
+                found = None  # Every rank makes an update, also from inside a manual compute_loss.
+            elif call.hook in _UNEQUAL:
+                found = found or call.hook
+        return found
+
     def _require_all_ranks(self, name: str) -> None:
         if threading.get_ident() != self._thread:
             place = "in another thread, where it would cross the loop's own collectives"
         elif self._activity.ending == "failed" and self._is_cleaning_up():
             place = "after a failure, as the other ranks may be gone. Check run.ending first"
-        elif hook := next((c.hook for c in self._guards.calls if c.hook in _UNEQUAL), None):
+        elif hook := self._unequal_hook():
             place = f"in {hook}, because {_UNEQUAL[hook]}"
         else:
             return

@@ -37,8 +37,12 @@ class Forward:
         hooks: Hooks,
         randomness: Randomness,
         metrics: Metrics,
+        *,
+        needs_loss: bool = True,
     ) -> None:
+        """`needs_loss` says whether a training pass must return one."""
         self.model = model
+        self._needs_loss = needs_loss
         self._buffers = buffers
         self._precision = precision
         self._dtype = _AUTOCAST.get(precision)
@@ -95,7 +99,8 @@ class Forward:
         return self._read(result, samples), samples
 
     def _read(self, result: object, weight: int | None) -> dict[str, Mean]:
-        return read_result(result, weight, needs_loss=not self._metrics.is_evaluating)
+        needs_loss = self._needs_loss and not self._metrics.is_evaluating
+        return read_result(result, weight, needs_loss=needs_loss)
 
     def _compute_loss(self, batch: Batch) -> object:
         """Returns what the hook does, less any torchmetrics objects."""

@@ -208,6 +208,24 @@ class Run:
         self._refuse_observer("call run.recompute")
         return self._train_step("recompute").recompute()
 
+    def backward(self, loss: Tensor | Mean) -> None:
+        """From `compute_loss`, in manual optimization: adds the gradient of `loss` to `.grad`.
+
+        It is the gradient of the weighted mean over all ranks, with no fp16 scale left in it. Every
+        rank must make the same calls. The task clears the gradients.
+        """
+        self._refuse_observer("call run.backward")
+        self._train_step("backward").backward(loss)
+
+    def apply_gradients(self, name: str | None = None) -> bool:
+        """From `compute_loss`, in manual optimization: steps the optimizer of that name, or all.
+
+        `on_gradients`, the non-finite check, clipping and `optimizer_step` follow, as in any
+        update. It returns False if the update was skipped. It leaves the gradients in place.
+        """
+        self._refuse_observer("call run.apply_gradients")
+        return self._train_step("apply_gradients").apply_gradients(name)
+
     def _train_step(self, call: str) -> TrainStep:
         if self._setup.train_step is None:
             raise RuntimeError(f"run.{call} can be called only in a training step.")

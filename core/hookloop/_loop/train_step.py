@@ -1,5 +1,4 @@
-"""The `train_step` hook, and the two calls with which a plugin drives a step: `run.update` and
-`run.recompute`."""
+"""The `train_step` hook, and the calls with which a plugin drives a step, such as `run.update`."""
 
 import attrs
 from torch import Tensor
@@ -8,8 +7,10 @@ from hookloop._data.rollouts import Rollouts
 from hookloop._loop.activity import Activity
 from hookloop._loop.closure import Closure
 from hookloop._loop.events import Events
+from hookloop._loop.manual_step import ManualStep
 from hookloop._loop.requests import Requests
 from hookloop._loop.step import Step
+from hookloop._metrics.mean import Mean
 from hookloop._metrics.metrics import Metrics
 from hookloop._plugins.guards import Guards
 from hookloop._plugins.registry import naming
@@ -29,6 +30,8 @@ class TrainStep:
     """Whether a plugin replaces or wraps `train_step`. If none does, the hook is not fired."""
     _rollouts: Rollouts | None
     _step: Step
+    _manual: ManualStep | None
+    """What takes the place of the updates, for a task with `manual_optimization`."""
     _closure: Closure
     _events: Events
     _requests: Requests
@@ -39,7 +42,9 @@ class TrainStep:
     def __call__(self) -> None:
         if self._rollouts is not None:
             self._rollouts.make_step()
-        if self._is_implemented:
+        if self._manual is not None:
+            self._manual()
+        elif self._is_implemented:
             with self._activity.driving():
                 returned = self._events.fire("train_step")
                 if not self._activity.may_update:
@@ -52,7 +57,7 @@ class TrainStep:
 
     def update(self, name: str | None) -> float | None:
         activity, hooks = self._activity, self._events.hooks
-        if not activity.may_update:
+        if not activity.may_update or self._manual is not None:
             raise RuntimeError(
                 "run.update can be called only in train_step, and not from inside another update "
                 "or after one that has failed."
@@ -64,10 +69,30 @@ class TrainStep:
         return loss
 
     def recompute(self) -> float:
+        if self._manual is not None:
+            raise RuntimeError(
+                "run.recompute cannot repeat a pass of manual optimization. Implement "
+                "optimizer_step, and give the optimizer a closure that calls run.backward."
+            )
         if not self._closure.is_available():
             raise RuntimeError("run.recompute can be called only inside optimizer_step.")
         loss: float = self._guards.for_core(self._closure)
         return loss
+
+    def backward(self, loss: Tensor | Mean) -> None:
+        self._guards.for_core(self._require_manual("backward").backward, loss)
+
+    def apply_gradients(self, name: str | None) -> bool:
+        applied: bool = self._guards.for_core(self._require_manual("apply_gradients").apply, name)
+        return applied
+
+    def _require_manual(self, call: str) -> ManualStep:
+        if self._manual is None:
+            raise RuntimeError(
+                f"run.{call} is for a task that says `manual_optimization: ClassVar = True`. "
+                "Otherwise return the loss from compute_loss, and the loop does the rest."
+            )
+        return self._manual
 
 
 def _refuse_loss(returned: object) -> None:

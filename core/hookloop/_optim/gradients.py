@@ -109,6 +109,11 @@ class Gradients:
         self.loss, self.norm = total / self.weight, norm * factor
         _multiply(gradients, factor)
 
+    def adopt(self, loss: float, weight: float) -> None:
+        """Measures gradients that are those of the mean loss already."""
+        self.loss, self.weight, self.norm = loss, weight, math.nan
+        self.measure_again()
+
     @property
     def finite(self) -> bool:
         return math.isfinite(self.loss) and math.isfinite(self.norm)

@@ -84,8 +84,10 @@ class _UntrainedParameters:
         """Between steps, a gradient that is left is one that no optimizer has used."""
         if not self.is_due:
             return
-        inside = (name for name, p in self._model.named_parameters() if p.grad is not None)
-        if name := next(inside, None):
+        left = {p: name for name, p in self._model.named_parameters() if p.grad is not None}
+        groups = (group["params"] for each in self._optimizers for group in each.param_groups)
+        untrained = set(left).difference(*groups)  # Manual optimization leaves the others' too.
+        if name := next((name for p, name in left.items() if p in untrained), None):
             self._warn(f"'{name}'", _FIX_INSIDE)
         elif self._seen and (name := self._outside()):
             self._warn(name, _FIX_OUTSIDE)
@@ -127,9 +129,9 @@ class _StraySteps:
             self._warned = True
             logger.warning(
                 "%s.step() was called outside optimizer_step. That update is not weighted, summed "
-                "over ranks, clipped or checked for NaNs, and the loop makes its own as well. "
-                "Return the loss from compute_loss and leave backward and step to the loop, or "
-                "implement optimizer_step.",
+                "over ranks, clipped or checked for NaNs. Return the loss from compute_loss and "
+                "leave backward and step to the loop, implement optimizer_step, or in manual "
+                "optimization call run.apply_gradients.",
                 type(optimizer).__name__,
             )
 

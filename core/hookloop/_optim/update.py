@@ -114,6 +114,12 @@ class Update:
         self.result.loss = gradients.loss if gradients.weight else None
         self.result.grad_norm = gradients.norm
 
+    def adopt(self, loss: float | None, weight: float) -> None:
+        """Takes the place of `reduce`, for a gradient that the task has added up by itself."""
+        self.gradients.adopt(loss or 0.0, weight)
+        self.result.loss_scale = self._scale.value
+        self.result.loss, self.result.grad_norm = loss if weight else None, self.gradients.norm
+
     def decide(self, step: int, *, skip: str | None) -> None:
         """Settles whether step number `step` changes the weights. `skip` is a plugin's reason."""
         gradients, norm = self.gradients, self.result.grad_norm
@@ -131,7 +137,8 @@ class Update:
         weight = gradients.weight
         gradients.usual_weight = weight or gradients.usual_weight
         self.result.applied = finite and weight > 0 and skip is None
-        self._shared.metrics.add_update(gradients.loss, weight, norm if weight else None)
+        loss_weight = 0.0 if self.result.loss is None else weight
+        self._shared.metrics.add_update(gradients.loss, loss_weight, norm if weight else None)
 
     def _tolerate_nonfinite(self, step: int, skip: str | None) -> None:
         allowed = self._shared.options.skip_nonfinite
@@ -147,6 +154,12 @@ class Update:
             logger.warning("step %d%s is skipped: %s", step, self._label, what)
 
     def apply(self, lr_scale: float) -> None:
+        self.step_optimizers(lr_scale)
+        self.gradients.clear()
+        if self._shared.reduction is not None:
+            self._shared.reduction.share_buffers()
+
+    def step_optimizers(self, lr_scale: float) -> None:
         """Clips the gradient and steps the optimizers, unless the update is skipped."""
         gradients, shared = self.gradients, self._shared
         if self.result.applied:
@@ -154,9 +167,6 @@ class Update:
         elif shared.buffers and self._nonfinite_in_a_row and not gradients.finite:
             shared.buffers.restore()  # Otherwise a NaN would stay in the running statistics.
         shared.rates.use(self._optimizers, lr_scale, self._step if self.result.applied else None)
-        gradients.clear()
-        if shared.reduction is not None:
-            shared.reduction.share_buffers()
 
     def _step(self) -> None:
         self.result.is_stepping = True
@@ -179,7 +189,16 @@ class Update:
             return gradients.loss
         if math.isfinite(gradients.loss) and self._scale.back_off():
             return None
-        raise FloatingPointError(
+        raise self._nonfinite_in_step(step)
+
+    def require_finite(self, step: int, loss: float | None, weight: float) -> None:
+        """Checks a gradient that an optimizer has had the task compute in mid-step."""
+        self.gradients.adopt(loss or 0.0, weight)
+        if not self.gradients.finite:
+            raise self._nonfinite_in_step(step)
+
+    def _nonfinite_in_step(self, step: int) -> FloatingPointError:
+        return FloatingPointError(
             f"step {step}{self._label}: the optimizer met a non-finite value at weights that it "
             "was trying. train.skip_nonfinite cannot skip an update that has begun. Have the "
             "optimizer try nearer weights, with a lower rate or radius."

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
 from hookloop._config.problems import suggest
 from hookloop._metrics.metrics import Metrics
 from hookloop._optim.mistakes import Mistakes
@@ -36,14 +38,25 @@ class Updates:
         self.result.loss_scale = self.current.loss_scale
 
     def begin(self, name: str | None) -> Update:
+        self.turn_to(name).begin()
+        return self.current
+
+    def turn_to(self, name: str | None) -> Update:
         if name not in self._updates:
             names = [each for each in self._updates if each is not None]
             fix = "To name the optimizers, return a mapping of them from build_optimizer."
             hint = suggest(str(name), names) if names else fix
-            raise ValueError(f"run.update: there is no optimizer named {name!r}. {hint}")
+            raise ValueError(f"there is no optimizer named {name!r}. {hint}")
         self.current = self._updates[name]
-        self.current.begin()
         return self.current
+
+    def parameters(self) -> list[Tensor]:
+        return self._updates[None].gradients.parameters()
+
+    @property
+    def lowest_loss_scale(self) -> float:
+        """The scale for a backward pass whose gradient any of the updates may use."""
+        return min(update.loss_scale for update in self._updates.values())
 
     def finish_step(self) -> None:
         """The schedules advance once a step, whichever optimizers have been stepped in it."""

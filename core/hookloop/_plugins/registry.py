@@ -186,6 +186,11 @@ class Registry:
     def replaces(self, hook: str) -> bool:
         return any(not impl.wrapper for impl in self.order(hook))
 
+    @property
+    def optimizes_manually(self) -> bool:
+        """Whether the task goes backward and steps by itself. It may know only once it is built."""
+        return getattr(self.instances["task"], "manual_optimization", False) is True
+
     def may_steer(self, *hooks: str) -> bool:
         """Whether any plugin other than an observer implements any of `hooks`."""
         return any(not plugin.observes for hook in hooks for plugin in self.implementers(hook))
