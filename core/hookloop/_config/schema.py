@@ -82,6 +82,8 @@ class TrainOptions:
         default=None, validator=optional(ge(1)), metadata=_NO_MATHS
     )
     """For `fsdp`: shard within groups of this many ranks, each with a copy (HSDP). Default: all."""
+    gather_in_fp32: tuple[str, ...] = attrs.field(default=(), metadata=_NO_MATHS)
+    """For `fsdp` in bf16 or fp16: the class names of modules whose weights all stay in fp32."""
     activation_checkpointing: tuple[str, ...] = attrs.field(default=(), metadata=_NO_MATHS)
     """The class names of modules whose activations are computed again in the backward pass."""
     meta_init: bool = False

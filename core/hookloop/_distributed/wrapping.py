@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hookloop._config.schema import TrainOptions
 from hookloop._distributed.topology import Topology
+from hookloop._model.half_weights import HALF_TYPES, half_weights
 from hookloop._model.meta_init import materialise
 from hookloop._model.modules import children_first, has_forward, is_meta, of_classes, tensors_of
 
@@ -65,11 +66,14 @@ def _take_rank_zeros_weights(model: nn.Module, device: torch.device) -> None:
 def _shard(
     model: nn.Module, options: TrainOptions, topology: Topology, device: torch.device
 ) -> nn.Module:
-    # This takes a while to import, and one rank never needs it.
+    # These take a while to import, and one rank never needs them.
     from torch.distributed.fsdp import fully_shard
+
+    from hookloop._distributed.half_gathering import gather_in_half
 
     mesh = topology.mesh(device, options.shard_ranks)
     units = of_classes(model, options.shard, "train.shard")
+    exempt = of_classes(model, options.gather_in_fp32, "train.gather_in_fp32")
     outermost = _callable_parts(model)
 
     def shard_if_unit(module: nn.Module) -> None:
@@ -86,7 +90,11 @@ def _shard(
     # Without this, ranks that used different parameters would add up unrelated gradients.
     for part in outermost:
         part.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
-    return model if outermost == [model] else model.to(device)
+    if outermost != [model]:
+        model.to(device)
+    if dtype := HALF_TYPES.get(options.precision):
+        gather_in_half(model, half_weights(model, units, exempt), dtype, device)
+    return model
 
 
 def _callable_parts(module: nn.Module) -> list[nn.Module]:

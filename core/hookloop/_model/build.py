@@ -22,7 +22,8 @@ def build_model(
     if not model.training:  # Pretrained models come in eval mode.
         model.train()
     model.zero_grad()
-    of_classes(model, options.shard, "train.shard")  # A wrong name fails on one rank too.
+    for option in ("shard", "gather_in_fp32"):  # A wrong name fails on one rank too.
+        of_classes(model, getattr(options, option), f"train.{option}")
     if device is not None and not is_meta(model):
         model.to(device)
     return model
