@@ -13,7 +13,7 @@ not run, and a second replacement is an error. A plugin times, guards or alters 
 The hooks fire in this order. Work hooks are in parentheses.
 
 ```
-(init_distributed)
+(init_distributed, fetch_run)
 on_run_start
   (the build hooks, parallelize, load_checkpoint)
   on_train_start
@@ -33,8 +33,10 @@ on_run_start
       (save_checkpoint)                             when asked for, after all the step's events
   on_train_end
   the test split, through the same evaluation events, then on_metrics
+  (finish_saving)
 on_error                                            only on failure
 on_run_end                                          always
+(store_run)
 ```
 """
 
@@ -280,6 +282,38 @@ def load_checkpoint(run: Run) -> Mapping[str, Any] | None:
 
 
 @hookspec
+def fetch_run(run: Run, ranks: Sequence[int]) -> None:
+    """Brings a run that is kept somewhere else into `run.dir`, before anything reads that folder.
+
+    The launch holds the folder, and has written only `run.json`. If `config.yaml` or
+    `metrics.jsonl` is there afterwards, core carries the run on, with the `finished_at` that
+    `run.json` then has. Every plugin may implement this hook and the next two, and only
+    `hookloop.train` fires them.
+
+    `ranks` are those that see this rank's folder, in order. They are all the ranks, unless the
+    plugin that saves sets `joins_folders = True`, which lets each node have a folder of its own.
+    """
+
+
+@hookspec
+def finish_saving(run: Run) -> None:
+    """Waits for what follows the launch's last save, such as an upload, and raises if that fails.
+
+    The run counts as finished only after this. It also fires after a failure, once `run.ending`
+    is set, and in a launch that finds nothing to train.
+    """
+
+
+@hookspec
+def store_run(run: Run) -> None:
+    """Copies the last of `run.dir` to somewhere else, after every plugin's `on_run_end`.
+
+    It fires however the launch went, unless `fetch_run` raised. The launch still holds the folder,
+    but nothing watches for a hang or a signal any more.
+    """
+
+
+@hookspec
 def add_hookspecs() -> object:
     """Returns a class or module of `@hookloop.hookspec` functions: hooks that this plugin offers.
 
@@ -386,6 +420,14 @@ def on_checkpoint_saved(run: Run, step: int, path: Path | None) -> None:
 @hookspec
 def on_checkpoint_failed(run: Run, step: int, error: BaseException) -> None:
     """The checkpoint of `step` was not stored. If it was the launch's last, the launch fails."""
+
+
+@hookspec
+def on_checkpoint_uploaded(run: Run, step: int, url: str) -> None:
+    """The checkpoint of `step` is safe at `url`, and would survive the loss of this machine.
+
+    The plugin that stores it fires this. If the store is slow, not every checkpoint gets there.
+    """
 
 
 @hookspec

@@ -10,7 +10,7 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -29,20 +29,25 @@ def read_failure(run_dir: Path) -> Record | None:
 class RankFiles:
     """Owns this rank's lock and files in `ranks/`. All ranks make theirs together."""
 
-    def __init__(self, run_dir: Path, holds_dir: Callable[[], bool], topology: Topology) -> None:
+    def __init__(
+        self, run_dir: Path, holds_dir: Callable[[], bool], topology: Topology, peers: Sequence[int]
+    ) -> None:
+        """`peers` are the ranks that see this `run_dir`."""
         self._holds_dir = holds_dir
         self.folder = run_dir / "ranks"
         self._rank = topology.rank
+        self._peers = peers
         self._failure: Record | None = None
         # NFS may go on showing a node the last launch's files for a minute after they have gone.
-        self._old_failure, self._old_alarm = topology.on_rank_zero(self._clear)
+        old = topology.gather(self._clear() if self._rank == peers[0] else (None, None))
+        self._old_failure, self._old_alarm = old[peers[0]]
         self.folder.mkdir(parents=True, exist_ok=True)
         self.stack_file = self._stack_path(topology.rank).open("w")
         self._stop_closing_in_forks = call_in_forks(self.stack_file.close)  # Or they hold the lock.
         with suppress(OSError):
             fcntl.flock(self.stack_file, fcntl.LOCK_EX)
         topology.barrier()
-        self.neighbour = (topology.rank + 1) % topology.size
+        self.neighbour = peers[(peers.index(self._rank) + 1) % len(peers)]
         # Some file systems keep locks to one node, where a living rank would look dead.
         self._locks_work = all(topology.gather(self._is_locked(self.neighbour)))
 
@@ -68,7 +73,18 @@ class RankFiles:
         return old
 
     def is_dead(self, rank: int) -> bool:
-        return self._locks_work and rank != self._rank and self._is_locked(rank) is False
+        can_tell = self._locks_work and rank != self._rank and rank in self._peers
+        return can_tell and self._is_locked(rank) is False
+
+    def call_roll(self) -> None:
+        """Asks the ranks whose locks cannot be seen from here whether they live."""
+
+    def silent_rank(self) -> int | None:
+        """A rank that has not answered `call_roll`."""
+        return None
+
+    def wait_until_known(self) -> None:
+        """Waits for the other ranks to learn of a failure, which a shared folder shows at once."""
 
     def _is_locked(self, rank: int) -> bool | None:
         """None if the file system cannot say."""
@@ -98,8 +114,14 @@ class RankFiles:
         record = {"format": 1, "time": time.time(), "rank": rank, "summary": summary}
         record["exit"] = exit_code
         if self.failure() is None:
-            _write(self.folder / "failure.json", record)
-            self._failure = record
+            self._announce(record)
+
+    def _announce(self, failure: Record) -> None:
+        self._keep(failure)
+
+    def _keep(self, failure: Record) -> None:
+        _write(self.folder / "failure.json", failure)
+        self._failure = failure
 
     def raise_alarm(self) -> None:
         """Asks every rank to write down where it is."""

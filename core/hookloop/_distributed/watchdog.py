@@ -14,7 +14,9 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from hookloop._config.problems import ConfigError
+from hookloop._distributed.nodes import ranks_sharing
 from hookloop._distributed.rank_files import RankFiles, Record
+from hookloop._distributed.relayed_files import RelayedFiles
 from hookloop._distributed.stalls import TICK, StallClock, Status, say
 from hookloop._distributed.topology import Topology
 
@@ -43,7 +45,9 @@ class Watchdog:
         self._status = status
         self._stop = threading.Event()
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-        self._files = RankFiles(run_dir, holds_dir, topology)
+        peers = ranks_sharing(run_dir / "ranks", topology)
+        files = RankFiles if len(peers) == topology.size else RelayedFiles
+        self._files = files(run_dir, holds_dir, topology, peers)
         self._clock = StallClock(status)
         self._thread = threading.Thread(target=self._watch, name="hookloop-watchdog", daemon=True)
         self._thread.start()
@@ -58,21 +62,28 @@ class Watchdog:
         """What to raise for `error`: itself, with the rank on it, or the failure that caused it."""
         rank, (_, step, phase) = self._topology.rank, self._status()
         if self._files.failure() is None and _is_lost_connection(error):
-            deadline = time.monotonic() + 2
-            while (
-                not self._look_for_dead(range(self._topology.size)) and time.monotonic() < deadline
-            ):
-                time.sleep(0.02)
+            self._find_cause_of_lost_connection()
         cause = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
         summary = f"rank {rank} failed at step {step} ({phase}): {cause}"
         is_usage = isinstance(error, ConfigError)
         self._files.report_failure(rank, summary, exit_code=2 if is_usage else 1)
+        self._files.wait_until_known()
         first = self._files.failure() or {"rank": rank}
         if first["rank"] != rank and _is_lost_connection(error):
             return OtherRankError(first["summary"])
         if not is_usage:
             error.add_note(summary)
         return error
+
+    def _find_cause_of_lost_connection(self) -> None:
+        self._files.call_roll()
+        deadline = time.monotonic() + 2
+        while not self._look_for_dead(range(self._topology.size)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if (silent := self._files.silent_rank()) is not None:
+            cause = "it was killed or crashed, or its node has gone"
+            summary = f"rank {silent} died at step {self._status().step}: {cause}"
+            self._files.report_failure(silent, summary)
 
     def _look_for_dead(self, suspects: Iterable[int]) -> bool:
         for rank in filter(self._files.is_dead, suspects):
@@ -131,8 +142,10 @@ class Watchdog:
         rank, (_, step, phase) = self._topology.rank, self._status()
         summary = f"rank {rank} was ended by a repeated {name} at step {step} ({phase})"
         self._files.report_failure(rank, summary, exit_code=128 + signal.Signals[name])
+        self._files.wait_until_known()
 
     def _exit(self) -> NoReturn:
+        self._files.wait_until_known()
         summary = (self._files.failure() or {"summary": "another rank has failed"})["summary"]
         say(f"error: {summary}")
         tell_torchrun(summary)

@@ -12,7 +12,7 @@ from hookloop._config.options import option_fields
 from hookloop._config.problems import ConfigError
 from hookloop._config.writer import plain_options
 from hookloop._distributed.topology import Topology
-from hookloop._launch.recipe import Recipe
+from hookloop._launch.recipe import Recipe, needs_shared_folder
 from hookloop._optim.optimizers import SPEED_OPTIONS
 
 logger = logging.getLogger("hookloop")
@@ -71,6 +71,8 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 def require_one_config(recipe: Recipe, topology: Topology) -> None:
     mine = _comparable(recipe.config.to_dict())
     mine |= {"train.device": None, "plugins": [plugin.name for plugin in recipe.registry.plugins]}
+    if not needs_shared_folder(recipe):
+        mine["run.dir"] = None
     first, *others = topology.gather(mine)
     for rank, other in enumerate(others, start=1):
         lines = [

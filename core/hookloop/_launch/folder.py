@@ -78,6 +78,11 @@ class RunFolder:
         self._replace(STATUS, json.dumps(status))
         return status, False
 
+    def read_again(self) -> None:
+        """A plugin may have filled the folder with a run that was kept somewhere else."""
+        self._status = self._read_status() or self._status
+        self.continues |= any((self.path / name).exists() for name in (*_RECORDS, _METRICS))
+
     def _read_status(self) -> dict[str, Any] | None:
         try:
             status: dict[str, Any] = json.loads((self.path / STATUS).read_bytes())

@@ -64,7 +64,7 @@ class Launch:
         owners, saves = self._owners, self._recipe.registry.replaces("save_checkpoint")
         self._join_ranks()
         require_one_config(self._recipe, owners.topology)
-        with self._folder(saves=saves, warnings=warnings) as folder, self._lifetime.running():
+        with self._training_folder(warnings, saves=saves) as folder, self._lifetime.running():
             job, state, final = self._start(saves=saves), None, None
             wiring = self._wiring(job, saves=saves)
             if saves or self._recipe.registry.implementers("load_checkpoint"):
@@ -85,6 +85,7 @@ class Launch:
                 if state is not None and final is not None:
                     restore(final, state, owners, job.feeds["train"])
                 owners.rows.note_latest(folder.last_row())
+                rescue.finish(save=False)  # The last launch may have left an upload undone.
                 owners.activity.end("already_finished")
                 return self._run
             del final
@@ -151,11 +152,13 @@ class Launch:
         if self._owners.topology.size > 1:
             raise ConfigError("a step is repeated in one process. Start this without torchrun.")
         self._join_ranks()
-        with self._folder(saves=False), self._lifetime.running():
-            job = self._start(saves=False)
-            job.events.fire("on_train_start")
-            yield Sandbox(self._run, self._owners, job.forward)
-            self._owners.activity.end("evaluated")
+        with self._folder(saves=False) as folder:
+            folder.read(fetch=None)
+            with self._lifetime.running():
+                job = self._start(saves=False)
+                job.events.fire("on_train_start")
+                yield Sandbox(self._run, self._owners, job.forward)
+                self._owners.activity.end("evaluated")
 
     def _join_ranks(self) -> None:
         if self._owners.topology.size > 1:
@@ -163,13 +166,27 @@ class Launch:
         self._hooks.init_distributed()
         self._owners.topology.require_group()
 
-    def _folder(self, *, saves: bool, warnings: WarningLog | None = None) -> closing[SharedFolder]:
-        setup, topology, position = self._owners.setup, self._owners.topology, self._owners.position
-        folder = SharedFolder(self._recipe, topology, setup.device, saves=saves)
+    def _folder(self, *, saves: bool) -> closing[SharedFolder]:
+        setup = self._owners.setup
+        folder = SharedFolder(self._recipe, self._owners.topology, setup.device, saves=saves)
         setup.note_claim(folder.claim)
-        if warnings is not None:
-            warnings.write_to(setup.dir, setup.holds_dir, topology.rank, lambda: position.step)
         return closing(folder)
+
+    @contextmanager
+    def _training_folder(self, warnings: WarningLog, *, saves: bool) -> Iterator[SharedFolder]:
+        """The folder of a real run, which plugins may bring from elsewhere and take there again."""
+        setup, position, registry = self._owners.setup, self._owners.position, self._recipe.registry
+        with self._folder(saves=saves) as folder:
+            folder.read(self._hooks.fetch_run if registry.order("fetch_run") else None)
+            warnings.write_to(setup.dir, setup.holds_dir, self._run.rank, lambda: position.step)
+            try:
+                yield folder
+            except Exception as error:
+                warnings.add_failure(error)
+                raise
+            finally:
+                if registry.order("store_run"):
+                    self._hooks.store_run()
 
     def _explain_nothing_to_train(self) -> None:
         """A changed config is refused, but nothing can tell that a Python object has changed."""

@@ -39,6 +39,12 @@ class Recipe:
     purpose: Purpose
 
 
+def needs_shared_folder(recipe: Recipe) -> bool:
+    """False if the plugin that stores checkpoints says that each node may have its own folder."""
+    storing = recipe.registry.implementers("save_checkpoint")
+    return not any(getattr(each.instance, "joins_folders", False) is True for each in storing)
+
+
 def load_recipe(
     source: Source,
     overrides: Sequence[str] = (),

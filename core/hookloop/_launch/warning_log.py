@@ -29,6 +29,7 @@ class WarningLog:
         self._early: deque[dict[str, Any]] = deque(maxlen=_MOST_EARLY)
         self._file: LogFile | None = None
         self._rank = 0
+        self._has_failure = False
         self._step: Callable[[], int | None] = lambda: None
 
     def write_to(
@@ -45,6 +46,15 @@ class WarningLog:
         time = datetime.now(UTC).isoformat(timespec="milliseconds")
         entry = {"time": time, "step": self._step(), "level": level, "source": source}
         self._write({**entry, "message": message})
+
+    def add_failure(self, error: Exception) -> None:
+        """Keeps the exception that ends the launch. Only the first call counts."""
+        if not self._has_failure:
+            self._has_failure = True
+            trace = None if isinstance(error, ConfigError) else error.__traceback__
+            summary = "".join(traceback.format_exception_only(error))
+            stack = "".join(traceback.format_tb(trace))
+            self.add("error", "hookloop", f"the launch failed: {summary}{stack}".rstrip())
 
     def _write(self, entry: dict[str, Any]) -> None:
         if self._file is None:
@@ -145,10 +155,7 @@ def warnings_kept() -> Iterator[WarningLog]:
     try:
         yield log
     except Exception as error:
-        trace = None if isinstance(error, ConfigError) else error.__traceback__
-        summary = "".join(traceback.format_exception_only(error))
-        stack = "".join(traceback.format_tb(trace))
-        log.add("error", "hookloop", f"the launch failed: {summary}{stack}".rstrip())
+        log.add_failure(error)
         raise
     finally:
         _listener.remove(log)

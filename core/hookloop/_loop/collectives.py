@@ -23,13 +23,15 @@ _UNEQUAL = {
         f"{_BY_BATCH}on_eval_end, or use run.log or run.collect",
     ),
     **dict.fromkeys(
-        ["on_checkpoint_saved", "on_checkpoint_failed"],
+        ["on_checkpoint_saved", "on_checkpoint_failed", "on_checkpoint_uploaded"],
         "ranks learn of a save's end at different steps. Use on_step_end",
     ),
     "predict_batch": "ranks can have different numbers of batches. Return the values instead",
     "on_media": "one rank may fire it alone. Combine the values before firing it",
 }
 """The hooks that ranks fire unequally often, each with the reason and the fix."""
+
+_CLEAN_UPS = ("on_error", "finish_saving", "on_run_end", "store_run")
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {"sum": sum, "min": min, "max": max}
 
@@ -93,7 +95,7 @@ class Collectives:
     def _is_cleaning_up(self) -> bool:
         """The one other thing that follows a failure is a save, which only a single rank makes."""
         calls = self._guards.calls
-        return not calls or calls[0].hook in ("on_error", "on_run_end")
+        return not calls or calls[0].hook in _CLEAN_UPS
 
     def _unequal_hook(self) -> str | None:
         found = None

@@ -52,7 +52,7 @@ class Rescue:
             else:
                 self._requests.agree(has_data=True)  # The step is done, so its requests count.
             self._saver.save()
-        self._saver.wait()
+        self._saver.flush()
 
     def _step_left_no_trace(self) -> bool:
         activity = self._activity

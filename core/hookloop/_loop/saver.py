@@ -87,7 +87,7 @@ class Saver:
         weights = FinalWeights(self._state, self._topology, storable=storable)
         yield
         if (state := weights.state_to_save()) is not None:
-            self.finish()  # Final weights need the checkpoint that they belong to.
+            self._require_saved()  # Final weights need the checkpoint that they belong to.
             self._prepare_folder()
             self._activity.enter("checkpoint")
             self._hand_over(state)
@@ -124,8 +124,19 @@ class Saver:
             logger.error("the checkpoint of step %d was not saved: %s", step, self._failure)
             self._hooks.on_checkpoint_failed(step=step, error=self._failure)
 
+    def flush(self) -> None:
+        """Waits for the save under way, and for what a plugin still has to do with it."""
+        self.wait()
+        if self._registry.order("finish_saving"):
+            self._activity.enter("checkpoint")
+            self._hooks.finish_saving()
+
     def finish(self) -> None:
         """Raises if the launch's last save has failed, since no later one can make up for it."""
+        self.flush()
+        self._require_saved()
+
+    def _require_saved(self) -> None:
         self.wait()
         if self._failure is not None:
             raise self._failure

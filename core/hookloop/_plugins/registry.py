@@ -32,7 +32,10 @@ _IN_EVERY_STEP = (
     *("on_batch_end", "on_gradients", "optimizer_step", "on_step_end"),
     *("on_eval_batch_start", "on_eval_batch_end"),
 )
-_LATE_HOOKS = ("train_step", "predict_batch", "build_rollout", "build_sampler")
+_LATE_HOOKS = (
+    *("train_step", "predict_batch", "build_rollout", "build_sampler"),
+    *("fetch_run", "finish_saving", "store_run", "on_checkpoint_uploaded"),
+)
 """Hooks that came after 0.1.0. A plugin that uses such a name in its own way goes on working."""
 _OFFER_UPDATE = [
     name
