@@ -37,6 +37,18 @@ class RunOptions:
 
 
 @attrs.frozen(kw_only=True)
+class CompileOptions:
+    """Owns `train.compile`, where it is more than a flag."""
+
+    mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = (
+        "default"
+    )
+    """The `mode` of `torch.compile`."""
+    blocks: tuple[str, ...] = ()
+    """The class names of the modules that are compiled one by one. Default: the whole model."""
+
+
+@attrs.frozen(kw_only=True)
 class TrainOptions:
     """Owns the `train` section: the run's length, its batches, and how a step is computed."""
 
@@ -70,8 +82,10 @@ class TrainOptions:
     """How many steps in a row may be skipped for a non-finite loss or gradient."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The autocast type of `compute_loss`. Weights keep their own type; fp16 scales the loss."""
-    compile: bool = attrs.field(default=False, metadata=_NO_MATHS)
-    """Pass the model through `torch.compile`."""
+    tf32: bool | None = None
+    """Let a GPU round fp32 products to TF32. Default: as torch, which does in convolutions only."""
+    compile: bool | CompileOptions = attrs.field(default=False, metadata=_NO_MATHS)
+    """Pass the model through `torch.compile`: true, or options such as `{blocks: [Block]}`."""
     device: str = attrs.field(default="auto", validator=_device_name, metadata=_NO_MATHS)
     """Any that torch knows, such as `cuda:1` or `xpu`. `auto` takes CUDA, else MPS, else `cpu`."""
     strategy: Literal["ddp", "fsdp"] = attrs.field(default="ddp", metadata=_NO_MATHS)

@@ -7,6 +7,7 @@ from torch import nn
 
 from hookloop._checkpoints.attributes import EpochAttributes
 from hookloop._checkpoints.held import HeldObjects
+from hookloop._config.schema import CompileOptions
 from hookloop._data.feed import Feed
 from hookloop._data.randomness import Randomness
 from hookloop._data.source import Source
@@ -18,6 +19,7 @@ from hookloop._launch.build_updates import build_updates
 from hookloop._launch.defaults import LoopDefaults
 from hookloop._launch.dry_pass import DryPass
 from hookloop._launch.recipe import Recipe
+from hookloop._launch.tf32 import hint_at_tf32, set_tf32
 from hookloop._loop.batches import Batches
 from hookloop._loop.evaluation import Evaluator
 from hookloop._loop.events import Events, places_to_seed
@@ -29,7 +31,8 @@ from hookloop._loop.run import Run
 from hookloop._loop.sampling import Sampling
 from hookloop._loop.sharded_calls import ShardedCalls, collective_modules
 from hookloop._model.buffers import Buffers
-from hookloop._model.build import build_model, compiled
+from hookloop._model.build import build_model
+from hookloop._model.compiling import CompiledForward, compiled
 from hookloop._model.modules import of_classes, require_module
 from hookloop._model.recomputation import RecomputedForward
 from hookloop._optim.checks import (
@@ -81,6 +84,8 @@ class Builder:
         """Builds the data, the model and the optimizers, in that order."""
         own, hooks, options = self._owners, self._hooks, self._recipe.config.train
         randomness, device = self._randomness, own.setup.device
+        if options.tf32 is not None:
+            self._at_end(set_tf32(options.tf32))
         data = DataBuilder(self._recipe, own, hooks, randomness)
         sources = data.sources(resumable=self._saves)
         model = self._model()
@@ -93,8 +98,8 @@ class Builder:
         if own.topology.size > 1 and (modules := collective_modules(wrapped)):
             guards = self._recipe.registry.guards
             self._at_end(ShardedCalls(modules, own.topology, guards, own.activity).close)
-        if options.compile:
-            wrapped = compiled(wrapped, model)
+        if options.compile and not self._compiling.blocks:
+            wrapped = compiled(wrapped, model, self._compiling)
         optimizers, named = self._recipe.purpose.for_training(
             "an optimizer",
             lambda: checked_optimizers(
@@ -196,7 +201,19 @@ class Builder:
         classes = options.activation_checkpointing
         for module in of_classes(model, classes, "train.activation_checkpointing"):
             self._at_end(RecomputedForward(module, own.metrics.muted).remove)
+        for module in of_classes(model, self._compiling.blocks, "train.compile.blocks"):
+            self._at_end(CompiledForward(module, self._compiling, self._in_batch).remove)
+        if own.topology.rank == 0 and self._recipe.purpose.trains:
+            hint_at_tf32(options, model, own.setup.device)
         return model
+
+    @property
+    def _compiling(self) -> CompileOptions:
+        chosen = self._recipe.config.train.compile
+        return chosen if isinstance(chosen, CompileOptions) else CompileOptions()
+
+    def _in_batch(self) -> bool:
+        return self._owners.activity.phase in ("forward", "evaluation")
 
     def _dry_pass(self, model: nn.Module, source: Source) -> DryPass:
         return DryPass(

@@ -1,6 +1,5 @@
 """Builds the task's model, and makes it ready to train."""
 
-import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -8,9 +7,7 @@ import torch
 from torch import nn
 
 from hookloop._config.schema import TrainOptions
-from hookloop._model.modules import has_forward, is_meta, of_classes, require_module
-
-logger = logging.getLogger("hookloop")
+from hookloop._model.modules import is_meta, of_classes, require_module
 
 
 def build_model(
@@ -27,12 +24,3 @@ def build_model(
     if device is not None and not is_meta(model):
         model.to(device)
     return model
-
-
-def compiled(wrapped: nn.Module, model: nn.Module) -> nn.Module:
-    if not has_forward(model):
-        logger.warning(
-            "train.compile has no effect, because it compiles the model's forward, and this model "
-            "has none. Call compile() on its parts in build_model."
-        )
-    return require_module(torch.compile(wrapped), "torch.compile")

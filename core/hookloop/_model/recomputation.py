@@ -1,14 +1,14 @@
 """Activation checkpointing: modules whose forward pass runs again in the backward pass."""
 
-import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.checkpoint import checkpoint
+
+from hookloop._model.stand_in import StandInForward
 
 _SMALL = 1 << 16
 """A buffer with more elements is copied for each pass only if a pass has been seen to change it."""
@@ -17,32 +17,18 @@ Place = tuple[nn.Module, str]
 Muting = Callable[[], AbstractContextManager[object]]
 
 
-class RecomputedForward:
+class RecomputedForward(StandInForward):
     """Stands in for one module's `forward`, and owns the knowledge of which buffers it changes.
 
     The second pass must compute what the first did, and change nothing. So it runs on copies of
-    the buffers as the first pass found them, and what it logs or counts is dropped. A wrapper
-    module would have changed the names of the parameters.
+    the buffers as the first pass found them, and what it logs or counts is dropped.
     """
 
     def __init__(self, module: nn.Module, muted: Muting) -> None:
-        self._module = module
+        super().__init__(module)
         self._muted = muted
-        self._own_forward = vars(module).get("forward")
-        self._forward = module.forward
         self._constant: set[Place] = set()
         self._changing: set[Place] = set()
-        module.forward = self
-
-    def remove(self) -> None:
-        if vars(self._module).get("forward") is self:
-            del self._module.forward
-            if self._own_forward is not None:
-                self._module.forward = self._own_forward
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model, such as an average of it, gets the plain `forward`."""
-        return operator.getitem, ([self._forward], 0)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         found: list[dict[Place, Tensor]] = []
