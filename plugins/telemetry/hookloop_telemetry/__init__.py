@@ -4,13 +4,25 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from hookloop_telemetry._job import Job, Phase
+    from hookloop_telemetry._launch import LaunchTracker
     from hookloop_telemetry._plugin import Telemetry
     from hookloop_telemetry._profiler import Profiler
+    from hookloop_telemetry._spans import Span
+    from hookloop_telemetry._writes import BackgroundWrite
 
-__all__ = ["Profiler", "Telemetry"]
+__all__ = ["BackgroundWrite", "Job", "LaunchTracker", "Phase", "Profiler", "Span", "Telemetry"]
 
-# These need torch, which takes seconds to import. The report and the OTLP sender do without it.
-_HOMES = {"Profiler": "_profiler", "Telemetry": "_plugin"}
+# Most need torch, which takes seconds to import. The report and the OTLP sender do without it.
+_HOMES = {
+    "BackgroundWrite": "_writes",
+    "Job": "_job",
+    "LaunchTracker": "_launch",
+    "Phase": "_job",
+    "Profiler": "_profiler",
+    "Span": "_spans",
+    "Telemetry": "_plugin",
+}
 
 if not TYPE_CHECKING:
 

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from contextlib import ExitStack
 
-from hookloop import Run
 from hookloop_telemetry._files import Record
+from hookloop_telemetry._job import Job
 
 _SLOW_STEP_NS = 10_000_000
 """Timing every hook of a step takes some 0.1 ms, so steps as long as this are all timed."""
@@ -13,9 +13,9 @@ _SLOW_STEP_NS = 10_000_000
 class HookCosts:
     """Owns each plugin's time in each hook, and switches the timing of hooks on and off."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, job: Job) -> None:
         self.timing: ExitStack | None = None
-        self._run = run
+        self._job = job
         self._weight = self._weights = 0
         self._times_all = False
         self._in_steps: defaultdict[tuple[str, str], float] = defaultdict(float)
@@ -42,7 +42,7 @@ class HookCosts:
         self._weights += weight
         if self.timing is None:
             self.timing = ExitStack()
-            self.timing.enter_context(self._run.hook.timed(self._add))
+            self.timing.enter_context(self._job.timed(self._add))
 
     def stop(self) -> None:
         if self.timing is not None:

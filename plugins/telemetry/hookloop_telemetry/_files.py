@@ -89,7 +89,8 @@ class RankFiles:
         return parse(self._summary.read_bytes(), self._summary) if self._summary.exists() else None
 
     def closed_spans(self) -> list[Record]:
-        return read(self.log)
+        """A rank that was only slow to end, and was taken for killed, has the last word."""
+        return list({span["id"]: span for span in read(self.log)}.values())
 
     def open_spans(self, outcome: str) -> list[Record]:
         """The spans that the rank never closed, each ending at the last time that it recorded."""

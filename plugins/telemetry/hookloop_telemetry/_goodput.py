@@ -37,20 +37,34 @@ def read_launches(run_dir: Path) -> list[Record]:
         if summary is None:
             continue
         # Running a finished run's command again, a week later, has not made the run take a week.
-        if summary["first_step"] is None and launches and launches[-1]["outcome"] == "ok":
+        evaluated = summary["parts_ns"]["validation"]
+        if launches and _is_afterwards(launches[-1], summary) and not evaluated:
             continue
         saves = {save["step"]: save["parts_ns"] for save in read(saves_log(folder))}
         launches.append(summary | {"number": number, "saves": saves})
     return launches
 
 
+def _is_afterwards(before: Record, launch: Record) -> bool:
+    """Whether `launch` came after the run had ended well, and did not train."""
+    return launch["first_step"] is None and before["outcome"] == "ok"
+
+
+def _is_fresh_start(before: Record, launch: Record) -> bool:
+    """Whether `launch` trains another model, as a library may do in the same folder."""
+    return bool(launch["first_step"] == 0 and before["outcome"] == "ok")
+
+
 def goodput(launches: Sequence[Record]) -> dict[str, int]:
     """The nanoseconds of each of `PARTS`."""
     parts = dict.fromkeys(PARTS, 0)
     for before, after in itertools.pairwise(launches):
-        # Two hosts' clocks may disagree by more than the gap.
-        parts["between"] += max(0, after["start_ns"] - before["end_ns"])
-    kept = _kept(launches)
+        if not (_is_afterwards(before, after) or _is_fresh_start(before, after)):
+            # Two hosts' clocks may disagree by more than the gap.
+            parts["between"] += max(0, after["start_ns"] - before["end_ns"])
+    kept: dict[int, dict[str, int]] = {}
+    for trained in _by_model(launches):
+        kept |= _kept(trained)
     for launch in launches:
         for part, spent in launch["parts_ns"].items():
             stays = min(spent, kept.get(launch["number"], {}).get(part, 0))
@@ -60,15 +74,25 @@ def goodput(launches: Sequence[Record]) -> dict[str, int]:
     return parts
 
 
-def _kept(launches: Sequence[Record]) -> dict[int, dict[str, int]]:
+def _by_model(launches: Sequence[Record]) -> list[list[Record]]:
+    """The launches that trained, divided at each fresh start."""
+    models: list[list[Record]] = []
+    for launch in launches:
+        if launch["first_step"] is not None:
+            if not models or _is_fresh_start(models[-1][-1], launch):
+                models.append([])
+            models[-1].append(launch)
+    return models
+
+
+def _kept(trained: Sequence[Record]) -> dict[int, dict[str, int]]:
     """How much of each launch's step time is in the final weights.
 
     This goes back from the last launch, each time to the launch that saved the checkpoint which the
     later one resumed from.
     """
-    trained = [launch for launch in launches if launch["first_step"] is not None]
     kept = {launch["number"]: launch["parts_ns"] for launch in trained[-1:]}
-    step = trained[-1]["first_step"] if trained else 0
+    step = trained[-1]["first_step"]
     while step and (trained := [launch for launch in trained if launch["first_step"] < step]):
         savers = [launch for launch in trained if step in launch["saves"]]
         source = (savers or trained)[-1]

@@ -2,269 +2,270 @@
 
 import math
 import platform
-import sys
 import time
-from collections.abc import Generator, Mapping
-from concurrent.futures import Future
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
-from hookloop import Run
 from hookloop_telemetry._costs import HookCosts
-from hookloop_telemetry._files import (
-    Record,
-)
+from hookloop_telemetry._files import Record
 from hookloop_telemetry._goodput import IN_A_LAUNCH
-from hookloop_telemetry._otlp import OtlpSender
+from hookloop_telemetry._job import Job, Phases
+from hookloop_telemetry._otlp import OtlpSender, is_wanted
 from hookloop_telemetry._spans import Span, SpanRecorder, describe
-from hookloop_telemetry._startup import age_of_command
 from hookloop_telemetry._steps import StepTimer
 from hookloop_telemetry._writer import LaunchWriter
-
-Wrapper = Generator[None, Any, Any]
+from hookloop_telemetry._writes import BackgroundWrite, WriteQueue
 
 _MAX_PENDING_STEPS = 1024
-_BETWEEN_STEPS = ("on_step_start", "on_step_end", "on_metrics")
+_POSITION = ("step", "samples", "tokens", "counted_at")
+_PLACED_BY_THEIR_END = ("application", "checkpoint_load", "training")
 
 
 class LaunchTracker:
-    """Owns one rank's split of a launch's time into parts, and says when to write it out."""
+    """Owns one rank's spans and its split of a launch's time into parts, and writes them out.
+
+    A training loop tells it what is happening, from one thread. The options are those of the
+    plugin. Times are on `time.perf_counter_ns`, and `start` is that of the span `application`.
+    """
 
     def __init__(
         self,
-        run: Run,
-        spans: SpanRecorder,
-        steps: StepTimer,
+        job: Job,
+        *,
         sample_every: int,
+        keep: int,
+        synchronize: bool,
         flush_seconds: float,
+        start: int | None = None,
     ) -> None:
-        self.spans, self.steps, self.costs = spans, steps, HookCosts(run)
-        self.parts = dict.fromkeys(IN_A_LAUNCH, 0)
-        self.scored = False
-        """Whether the evaluation under way has reached its end. A pause cuts it short."""
-        self._run = run
+        self._job = job
+        self._spans = SpanRecorder(keep)
+        self._steps = StepTimer(job, self._spans, synchronize=synchronize)
+        self.phases: Phases = self._steps
+        self._costs = HookCosts(job)
+        self._writes = WriteQueue(self._spans)
+        self._parts = dict.fromkeys(IN_A_LAUNCH, 0)
         self._part = "startup"
         """The part that the time since `_mark` is charged to, unless a save turns out to own it."""
-        self._mark = time.perf_counter_ns() - age_of_command()
-        self._counts: tuple[float | None, float | None, int] = None, None, 0
-        self._root = self.open("application", self._mark)
+        self._parts_before: dict[Span, str] = {}
+        """For each open evaluation, the part to go back to."""
+        self._mark = time.perf_counter_ns() if start is None else start
+        self._counts: Record = {}
+        self._root = self.open("application", start=self._mark)
         self._training: Span | None = None
         self._first_step: int | None = None
         self._sample_every, self._next_sample, self._is_sample = sample_every, 0, False
         self._last_sample = 0, self._mark
-        self._background_write: tuple[Span, Future[Any], list[int]] | None = None
-        """The background write's span and future, and a list to which its thread adds the end."""
         self._ending: tuple[str, str | None] | None = None
-        self._callers_exception = sys.exception()
         self._writer: LaunchWriter | None = None
         self._sender: OtlpSender | None = None
         self._flush_every, self._flush_at = flush_seconds * 1e9, 0.0
 
-    def open_folder(self, *, otlp: bool) -> None:
-        self._writer = LaunchWriter(self._run)
+    def open_folder(self, *, otlp: bool | None) -> None:
+        """Every rank calls this, once it can broadcast. Until then the spans wait in memory."""
+        self._writer = LaunchWriter(self._job)
         self.flush()
-        if otlp:
+        if is_wanted(otlp, explain=self._job.rank == 0):
             self._sender = OtlpSender(self._writer.files)
 
-    def charge(self, part: str | None = None, until: int | None = None) -> None:
-        until = time.perf_counter_ns() if until is None else until
-        self.parts[part or self._part] += until - self._mark
+    def count(self, samples: float | None, tokens: float | None = None) -> None:
+        """Gives the run's totals as of this step, which later spans carry unless they are NaN."""
+        totals = ("samples", samples), ("tokens", tokens)
+        counts = {name: int(n) for name, n in totals if n is not None and math.isfinite(n)}
+        self._counts = counts | {"counted_at": self._job.step} if counts else {}
+
+    def _position(self) -> Record:
+        return {"step": self._job.step} | self._counts
+
+    def mark(self) -> None:
+        """Says that the loop has worked until now. A save, or a wait for one, begins here."""
+        self._charge(self._part, time.perf_counter_ns())
+
+    def _charge(self, part: str, until: int) -> None:
+        self._parts[part] += until - self._mark
         self._mark = until
 
     def _switch_to(self, part: str) -> None:
-        self.charge()
+        self.mark()
         self._part = part
-        self.costs.leave_steps()
+        self._costs.leave_steps()
 
-    def count(self, totals: Mapping[str, float], samples: str, tokens: str) -> None:
-        if samples in totals or tokens in totals:
-            self._counts = totals.get(samples), totals.get(tokens), self._run.step
+    # Spans
 
-    def _refresh_counts(self) -> None:
-        """Reads the run's counters. That can wait for the device, so steps use the last logged."""
-        if self._run.world_size == 1 or self._training is None:
-            self.count(self._run.counters, "samples", "tokens")
-
-    def open(self, name: str, start: int | None = None, **attributes: object) -> Span:
+    def open(
+        self, name: str, attributes: Mapping[str, object] = {}, *, start: int | None = None
+    ) -> Span:
+        """Opens a span inside those that are open. The attributes must be JSON's scalars."""
         start = time.perf_counter_ns() if start is None else start
-        return self.spans.open(name, start, self._position() | attributes)
+        return self._spans.open(name, start, {**self._position(), **attributes})
 
-    def _position(self) -> Record:
-        samples, tokens, at = self._counts
-        known = {name: n for name, n in (("samples", samples), ("tokens", tokens)) if n is not None}
-        counts = {name: int(n) for name, n in known.items() if math.isfinite(n)}
-        return {"step": self._run.step, **counts} | ({"counted_at": at} if counts else {})
+    def open_evaluation(self, name: str, attributes: Mapping[str, object] = {}) -> Span:
+        """Opens a span whose time goes into the goodput's part for validation and test."""
+        before = self._part
+        self._switch_to("validation")
+        span = self.open(name, attributes, start=self._mark)
+        self._parts_before[span] = before
+        return span
 
-    def around(self, span: Span) -> Wrapper:
-        """Closes `span` when the wrapped hook ends, however it does."""
+    def close(
+        self,
+        span: Span,
+        error: BaseException | None = None,
+        *,
+        paused: bool = False,
+        end: int | None = None,
+    ) -> None:
+        """Closes `span` and whatever is open inside it. Closing it again does nothing."""
+        end = time.perf_counter_ns() if end is None else end
+        self._close(span, end, *describe(error, paused=paused))
+        if end >= self._flush_at:
+            self.flush()
+
+    def _close(self, span: Span, end: int, outcome: str, error: str | None) -> None:
+        while span in self._spans.stack:
+            inner = self._spans.stack.pop()
+            if inner.name in _PLACED_BY_THEIR_END:
+                own = {key: each for key, each in inner.attributes.items() if key not in _POSITION}
+                inner.attributes = self._position() | own
+            self._spans.finish(inner, end, outcome, error)
+            if inner in self._parts_before:
+                self._switch_to(self._parts_before.pop(inner))
+
+    @contextmanager
+    def closing(self, span: Span) -> Iterator[Span]:
+        """Closes `span` when the block ends, however it does."""
         try:
-            result = yield
+            yield span
         except BaseException as error:
-            self.spans.close(span, time.perf_counter_ns(), *describe(error))
+            self.close(span, error)
             raise
-        self.spans.close(span, time.perf_counter_ns())
-        return result
-
-    def set_up(self, name: str, **attributes: object) -> Wrapper:
-        span = self.open(name, None, **attributes)
-        self.flush()  # loading is where a job is most often killed for want of memory
-        return (yield from self.around(span))
+        self.close(span)
 
     # Training
 
     def begin_training(self) -> None:
-        self._refresh_counts()
-        for loading in self.spans.stack[1:]:  # core restores the state after the hook returns
-            loading.attributes = self._position()
-            self.spans.close(loading, time.perf_counter_ns())
-        self._first_step = self._run.step
+        """Call it once, after any checkpoint is restored."""
+        self._first_step = self._job.step
         self._training = self.open("training")
         self.flush()
 
     def begin_step(self) -> None:
-        if self.steps.count >= self._next_sample:
+        if self._steps.count >= self._next_sample:
             self._begin_sample()
-        elif self.costs.timing is not None:
-            self.costs.begin_other_step()
-        self.steps.begin()
+        elif self._costs.timing is not None:
+            self._costs.begin_other_step()
+        self._steps.begin()
 
     def _begin_sample(self) -> None:
-        self.charge()
-        self._part, self._is_sample, count = "steps", True, self.steps.count
+        self.mark()
+        self._part, self._is_sample, count = "steps", True, self._steps.count
         # At first every step is sampled, so that a short run has samples and a slow start has
         # little weight.
         weight = min(self._sample_every, 1 + count // 10)
         (earlier, since), self._last_sample = self._last_sample, (count, self._mark)
         self._next_sample = count + weight
-        self.costs.begin_sample(weight, pace=(self._mark - since) / max(1, count - earlier))
-        self.steps.begin_sample()
+        self._costs.begin_sample(weight, pace=(self._mark - since) / max(1, count - earlier))
+        self._steps.begin_sample()
 
     def end_step(self) -> None:
-        edges = self.steps.end()
+        """Call it once the job's `step` counts this step."""
+        edges = self._steps.end()
         end = edges[-1]
-        self.parts["steps"] += end - self._mark
+        self._parts["steps"] += end - self._mark
         self._mark = end
         if self._is_sample:
             self._is_sample = False
-            self.steps.end_sample(edges, self._position())
+            self._steps.end_sample(edges, self._position())
         if end >= self._flush_at:
             self.flush()
-        elif self.steps.count % _MAX_PENDING_STEPS == 0:
-            self._aggregate()
+        elif self._steps.count % _MAX_PENDING_STEPS == 0:
+            self._move_to_data_wait(self._steps.aggregate())
 
-    def _aggregate(self) -> None:
-        """Adds the pending steps to the statistics, and moves their data wait to its own part."""
-        waited = self.steps.aggregate()
-        self.parts["steps"] -= waited
-        self.parts["data_wait"] += waited
+    def leave_steps(self) -> None:
+        """Says that rare work begins, as at an epoch's end, so that its hooks are timed in full.
+
+        A step under way is forgotten, but for its time: the data has ended before it could.
+        """
+        if self._steps.edges:
+            waited = self._steps.drop()
+            self.mark()
+            self._move_to_data_wait(waited)
+        self._costs.leave_steps()
+
+    def _move_to_data_wait(self, waited: int) -> None:
+        self._parts["steps"] -= waited
+        self._parts["data_wait"] += waited
 
     def end_training(self) -> None:
         self._switch_to("startup")
-        self._close_training("ok", None)
-
-    def _close_training(self, outcome: str, error: str | None) -> None:
         if self._training is not None:
-            self._training.attributes = self._position()
-            self.spans.close(self._training, self._mark, outcome, error)
-
-    # Evaluation
-
-    def evaluate(self, split: str) -> Wrapper:
-        before, name = self._part, "test" if split.startswith("test") else "validation"
-        self._switch_to("validation")
-        self._refresh_counts()
-        span, self.scored = self.open(name, self._mark, split=split), False
-        try:
-            result = yield
-        except BaseException as error:
-            self.spans.close(span, time.perf_counter_ns(), *describe(error))
-            raise
-        else:
-            self.spans.close(span, time.perf_counter_ns(), "ok" if self.scored else "paused")
-        finally:
-            self._switch_to(before)
-        return result
-
-    def end_eval_batch(self) -> None:
-        now = time.perf_counter_ns()
-        self.spans.close(self.spans.stack[-1], now)
-        if now >= self._flush_at:
-            self.flush()
+            self._close(self._training, self._mark, "ok", None)
 
     # Checkpoints
 
-    def save(self) -> Wrapper:
-        """Times a save from the last mark, because core gathers the state before the hook fires."""
+    @contextmanager
+    def saving(self, *, always_store: bool = False) -> Iterator[Span]:
+        """Times the loop's stall for a save, from the last `mark` or the last step's end."""
         before, self._part = self._part, "checkpoint"
-        self.costs.leave_steps()
-        self._refresh_counts()
-        stall = self.open("checkpoint_save", self._mark)
+        self._costs.leave_steps()
+        stall = self._spans.open("checkpoint_save", self._mark, self._position(), always_store)
         # The files are written first, so that they never lag behind a checkpoint.
-        self.flush(saving=True)
+        self._flush(time.perf_counter_ns(), saving=True)
         try:
-            result = yield from self.around(stall)
+            with self.closing(stall):
+                yield stall
         finally:
             self._switch_to(before)
-        if isinstance(result, Future):
-            name, ended = "checkpoint_write", []
-            span = self.spans.make(
-                name, self._root, self._mark, self._position(), stored=stall.stored
-            )
-            result.add_done_callback(lambda _: ended.append(time.perf_counter_ns()))
-            self._background_write = span, result, ended
-        return result
 
-    def end_write(self) -> None:
-        self.costs.leave_steps()
-        if self._background_write is None:
-            return
-        (span, future, ended), self._background_write = self._background_write, None
-        end = ended[0] if ended else time.perf_counter_ns()
-        if not future.done() or future.cancelled():
-            self.spans.finish(span, end, "interrupted")
-        else:
-            error = future.exception()
-            self.spans.finish(span, end, *(describe(error) if error else ("ok", None)))
-        # If the write ended after the last mark, the loop has been waiting for it.
-        if end > self._mark:
-            self.spans.close(self.open("checkpoint_wait", self._mark), end)
-            self.charge("checkpoint", end)
+    def begin_write(self, stall: Span) -> BackgroundWrite:
+        """Says that the save `stall` goes on in the background."""
+        now, attributes = time.perf_counter_ns(), dict(stall.attributes)
+        span = self._spans.make(
+            "checkpoint_write", self._root, now, attributes, stored=stall.stored
+        )
+        self._writes.writes.append(write := BackgroundWrite(span))
+        return write
+
+    def end_writes(self) -> None:
+        """Says that the loop has waited for all writes. One that has not ended is interrupted."""
+        self._costs.leave_steps()
+        # If a write ended after the last mark, the loop has been waiting for it.
+        if (end := self._writes.collect(unfinished_too=True)) > self._mark:
+            self._close(self.open("checkpoint_wait", start=self._mark), end, "ok", None)
+            self._charge("checkpoint", end)
 
     # The end
 
     def fail(self, error: BaseException) -> None:
         """Closes every span but the root, because the launch may still save a checkpoint."""
-        self._ending = describe(error)
-        self._unwind(*self._ending)
+        self._unwind(*describe(error))
         self.flush()
 
     def _unwind(self, outcome: str, error: str | None) -> None:
-        if self.steps.edges:
-            self.charge("steps", until=max(self._mark, self.steps.edges[1]))
-            self.charge("redone")
-            place = self._position() | {"step": self._run.step + 1}
-            self.steps.abandon(self._mark, place, outcome, error)
+        self._ending = outcome, error
+        if self._steps.edges:
+            self._charge("steps", max(self._mark, self._steps.edges[1]))
+            self._charge("redone", time.perf_counter_ns())
+            place = self._position() | {"step": self._job.step + 1}
+            self._steps.abandon(self._mark, place, outcome, error)
         self._switch_to("startup")
-        self._close_training(outcome, error)
-        for span in self.spans.stack[1:]:
-            self.spans.close(span, self._mark, outcome, error)
+        self._parts_before.clear()
+        for span in self._spans.stack[1:2]:
+            self._close(span, self._mark, outcome, error)
 
-    def end(self) -> None:
+    def end(self, error: BaseException | None = None, *, paused: bool = False) -> None:
+        """Closes every span and the files. After `fail`, the outcome is that failure's."""
+        ending = self._ending or describe(error, paused=paused)
         if self._ending is None:
-            in_flight = sys.exception()  # a second Ctrl-C, say, for which on_error does not fire
-            if in_flight is not None and in_flight is not self._callers_exception:
-                self._ending = describe(in_flight)
-            else:
-                paused = self._run.ending in ("paused", "signalled")
-                self._ending = "paused" if paused else "ok", None
-            self._unwind(*self._ending)
-        self.end_write()
-        self.charge()
-        self.costs.stop()
-        self.steps.store()  # a receiver may take the root for the end of its trace
-        self._root.attributes = self._position()
-        self.spans.close(self._root, self._mark, *self._ending)
+            self._unwind(*ending)
+        self.end_writes()
+        self.mark()
+        self._costs.stop()
+        self._steps.stop_sampling()
+        self._steps.store()  # a receiver may take the root for the end of its trace
+        self._close(self._root, self._mark, *ending)
         try:
-            self.flush(self._mark)
+            self._flush(self._mark)
             if self._writer is not None:
                 self._writer.close()
                 self._writer.write_trace()
@@ -272,34 +273,38 @@ class LaunchTracker:
             if self._sender is not None:
                 self._sender.close()
 
-    def flush(self, now: int | None = None, *, saving: bool = False) -> None:
-        now = time.perf_counter_ns() if now is None else now
+    def flush(self) -> None:
+        """Brings the files up to date, so that the open spans are known even after SIGKILL."""
+        self._flush(time.perf_counter_ns())
+
+    def _flush(self, now: int, *, saving: bool = False) -> None:
         self._flush_at = now + self._flush_every
         if self._writer is None:
             return
-        self._aggregate()
-        self.steps.store()
-        spans, self.spans.unwritten = self.spans.unwritten, []
-        self._writer.write(spans, self._summary(now), self.parts if saving else None)
+        self._move_to_data_wait(self._steps.aggregate())
+        self._steps.store()
+        self._writes.collect()
+        spans, self._spans.unwritten = self._spans.unwritten, []
+        self._writer.write(spans, self._summary(now), self._parts if saving else None)
 
     def _summary(self, now: int) -> Record:
-        run, spans = self._run, self.spans
+        job, spans, steps = self._job, self._spans, self._steps
         found = {name: durations.statistics() for name, durations in spans.durations.items()}
-        costs, own_work = self.costs.totals(self.steps.count), None
-        if run.world_size > 1 and self.steps.count:
-            between = sum(cost["ns"] for cost in costs if cost["hook"] in _BETWEEN_STEPS)
-            own_work = self.steps.own_work(found) + between / self.steps.count
-        still_open = [*spans.stack, *(self._background_write[:1] if self._background_write else ())]
+        costs, own_work = self._costs.totals(steps.count), None
+        if job.world_size > 1 and steps.count:
+            between = sum(cost["ns"] for cost in costs if cost["hook"] in job.hooks_between_steps)
+            own_work = steps.own_work(found) + between / steps.count
+        still_open = [*spans.stack, *(write.span for write in self._writes.writes)]
         return {
-            "rank": run.rank,
-            "world_size": run.world_size,
+            "rank": job.rank,
+            "world_size": job.world_size,
             "host": platform.node(),
             "start_ns": self._root.start + spans.to_unix,
             "end_ns": now + spans.to_unix,
             "outcome": self._ending[0] if self._ending and not spans.stack else None,
             "first_step": self._first_step,
-            "last_step": run.step,
-            "parts_ns": self.parts | {self._part: self.parts[self._part] + now - self._mark},
+            "last_step": job.step,
+            "parts_ns": self._parts | {self._part: self._parts[self._part] + now - self._mark},
             "durations": {name: figures for name, figures in found.items() if figures},
             "own_work_ns": own_work,
             "costs": costs,

@@ -22,7 +22,7 @@ body { font: 14px/1.45 system-ui, sans-serif; max-width: 1120px; margin: auto; p
 h1, h2, p, td, figcaption { overflow-wrap: anywhere }
 h1 { font-size: 22px; margin: 0 } h2 { font-size: 17px; margin: 26px 0 4px }
 h3 { font-size: 14px; margin: 16px 0 4px } p { margin: 4px 0 } figure { margin: 0 }
-.pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(420px, 100%), 1fr));
+.pair { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(420px, 100%), 1fr));
   gap: 0 40px }
 .pair > div { overflow-x: auto }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
@@ -66,7 +66,8 @@ def _charts(runs: Sequence[RunSummary]) -> Iterator[str]:
         curve = run.curves[shared[0]] if shared else run.pace()
         rates.append(Line(prefix + (shared[0] if shared else "by the wall clock"), colour, curve))
         restarts += [(step, colour if prefix else "#78818b") for step in run.restarts]
-    yield chart("Loss, by step", losses, restarts, from_zero=False)
+    if losses or any(run.config for run in runs):  # another loop logs its own losses
+        yield chart("Loss, by step", losses, restarts, from_zero=False)
     unit = RATES[shared[0]] if shared else "steps"
     yield chart(f"{unit.capitalize()} a second, by step", rates, restarts, from_zero=True)
 
@@ -90,6 +91,8 @@ def _time(run: RunSummary, *, named: bool) -> Iterator[str]:
 def _config(runs: Sequence[RunSummary]) -> Iterator[str]:
     keys = dict.fromkeys(key for run in runs for key in run.config)
     rows = [(key, *(run.config.get(key, "(not set)") for run in runs)) for key in keys]
+    if not keys:
+        return
     if len(runs) == 1:
         yield "<h2>Config</h2>" + _table(Table(("Option", "Value"), rows, labels=2))
         return

@@ -1,21 +1,51 @@
 """The plugin: its options, and the hooks that tell the launch's tracker what is happening."""
 
-from collections.abc import Mapping
-from typing import ClassVar
+import sys
+import time
+from collections.abc import Generator, Mapping
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, ClassVar
 
 import attrs
 from attrs.validators import ge
 
 from hookloop import Run, hookimpl
 from hookloop_telemetry import _otlp
-from hookloop_telemetry._launch import LaunchTracker, Wrapper
-from hookloop_telemetry._spans import SpanRecorder
-from hookloop_telemetry._steps import BACKWARD, FORWARD, OPTIMIZER, StepTimer
+from hookloop_telemetry._launch import LaunchTracker
+from hookloop_telemetry._run_job import RunJob
+from hookloop_telemetry._spans import Span
+from hookloop_telemetry._startup import age_of_command
+from hookloop_telemetry._writes import BackgroundWrite
+
+Wrapper = Generator[None, Any, Any]
 
 
 def _check_otlp(_plugin: object, _field: object, otlp: bool | None) -> None:
     if otlp and (why_unavailable := _otlp.why_unavailable()):
         raise ValueError(why_unavailable)
+
+
+def _evaluation_name(split: str | None) -> str:
+    return "test" if split and split.startswith("test") else "validation"
+
+
+def _end_write(write: BackgroundWrite, future: Future[Any]) -> None:
+    if future.done() and not future.cancelled():
+        write.end(future.exception())
+
+
+@attrs.define
+class _UnderWay:
+    """Owns what one hook of a launch leaves for a later one."""
+
+    callers_exception: BaseException | None
+    training: bool = False
+    loads: list[Span] = attrs.Factory(list)
+    eval_batches: list[Span] = attrs.Factory(list)
+    scored: bool = False
+    """Whether the evaluation under way has reached its end. A pause cuts it short."""
+    write: tuple[BackgroundWrite, Future[Any]] | None = None
 
 
 @attrs.define(kw_only=True, eq=False)
@@ -41,49 +71,74 @@ class Telemetry:
 
     _launch: LaunchTracker = attrs.field(init=False, repr=False)
     """Made anew by `init_distributed`, the first hook of every launch, and dropped in the last."""
+    _under_way: _UnderWay = attrs.field(init=False, repr=False)
+
+    def _set_up(self, name: str, **attributes: object) -> Wrapper:
+        with self._launch.closing(self._launch.open(name, attributes)):
+            self._launch.flush()  # loading is where a job is most often killed for want of memory
+            return (yield)
+
+    def _count(self, totals: Mapping[str, float], samples: str, tokens: str) -> None:
+        if samples in totals or tokens in totals:
+            self._launch.count(totals.get(samples), totals.get(tokens))
+
+    def _refresh_counts(self, run: Run) -> None:
+        """Reads the run's counters. That can wait for the device, so steps use the last logged."""
+        if run.world_size == 1 or not self._under_way.training:
+            self._count(run.counters, "samples", "tokens")
 
     # The wrappers are outermost, and the other hooks run first or last. Other plugins' time then
     # falls in the same spans wherever this plugin stands in the YAML.
 
     @hookimpl(wrapper=True, tryfirst=True)
     def init_distributed(self, run: Run) -> Wrapper:
-        spans = SpanRecorder(self.keep)
-        steps = StepTimer(run, spans, synchronize=self.synchronize)
-        self._launch = LaunchTracker(run, spans, steps, self.sample_every, self.flush_seconds)
-        return (yield from self._launch.set_up("distributed_setup"))
+        self._under_way = _UnderWay(sys.exception())
+        self._launch = LaunchTracker(
+            RunJob(run),
+            sample_every=self.sample_every,
+            keep=self.keep,
+            synchronize=self.synchronize,
+            flush_seconds=self.flush_seconds,
+            start=time.perf_counter_ns() - age_of_command(),
+        )
+        return (yield from self._set_up("distributed_setup"))
 
     @hookimpl(tryfirst=True)
-    def on_run_start(self, run: Run) -> None:
-        self._launch.open_folder(otlp=_otlp.is_wanted(self.otlp, explain=run.rank == 0))
+    def on_run_start(self) -> None:
+        self._launch.open_folder(otlp=self.otlp)
 
     @hookimpl(wrapper=True, tryfirst=True)
     def build_dataset(self, split: str) -> Wrapper:
-        return (yield from self._launch.set_up("dataset_setup", split=split))
+        return (yield from self._set_up("dataset_setup", split=split))
 
     @hookimpl(wrapper=True, tryfirst=True)
     def build_loader(self, split: str) -> Wrapper:
-        return (yield from self._launch.set_up("loader_setup", split=split))
+        return (yield from self._set_up("loader_setup", split=split))
 
     @hookimpl(wrapper=True, tryfirst=True)
     def build_model(self) -> Wrapper:
-        return (yield from self._launch.set_up("model_setup"))
+        return (yield from self._set_up("model_setup"))
 
     @hookimpl(wrapper=True, tryfirst=True)
     def parallelize(self) -> Wrapper:
-        return (yield from self._launch.set_up("parallel_setup"))
+        return (yield from self._set_up("parallel_setup"))
 
     @hookimpl(wrapper=True, tryfirst=True)
     def build_optimizer(self) -> Wrapper:
-        return (yield from self._launch.set_up("optimizer_setup"))
+        return (yield from self._set_up("optimizer_setup"))
 
     @hookimpl(wrapper=True, tryfirst=True)
     def load_checkpoint(self) -> Wrapper:
-        self._launch.open("checkpoint_load")
+        self._under_way.loads.append(self._launch.open("checkpoint_load"))
         self._launch.flush()
         return (yield)
 
     @hookimpl(tryfirst=True)
-    def on_train_start(self) -> None:
+    def on_train_start(self, run: Run) -> None:
+        self._refresh_counts(run)
+        for loading in self._under_way.loads:  # core restores the state after the hook returns
+            self._launch.close(loading)
+        self._under_way.training = True
         self._launch.begin_training()
 
     # These six hooks are the only ones that run in every step.
@@ -94,70 +149,91 @@ class Telemetry:
 
     @hookimpl(wrapper=True, tryfirst=True)
     def fetch_batch(self) -> Wrapper:
-        steps = self._launch.steps
-        steps.await_batch()
+        phases = self._launch.phases
+        phases.await_batch()
         batch = yield
-        steps.switch_to(FORWARD)
+        phases.switch_to("forward")
         return batch
 
     @hookimpl(tryfirst=True)
     def on_batch_start(self, update: str | None) -> None:
-        self._launch.steps.begin_batch(update)
+        self._launch.phases.begin_batch(update)
 
     @hookimpl(wrapper=True, tryfirst=True)
     def backward(self) -> Wrapper:
-        steps = self._launch.steps
-        steps.switch_to(BACKWARD)
+        phases = self._launch.phases
+        phases.switch_to("backward")
         yield
-        steps.switch_to(OPTIMIZER)
+        phases.switch_to("optimizer")
 
     @hookimpl(tryfirst=True)
     def on_gradients(self, update: str | None) -> None:
-        self._launch.steps.end_batches(update)
+        self._launch.phases.end_batches(update)
 
     @hookimpl(tryfirst=True)
     def on_step_end(self) -> None:
         self._launch.end_step()
 
     @hookimpl(wrapper=True, tryfirst=True)
-    def evaluate(self, split: str) -> Wrapper:
-        return (yield from self._launch.evaluate(split))
+    def evaluate(self, run: Run, split: str) -> Wrapper:
+        self._refresh_counts(run)
+        self._under_way.scored = False
+        span = self._launch.open_evaluation(_evaluation_name(split), {"split": split})
+        with self._launch.closing(span):
+            result = yield
+            self._launch.close(span, paused=not self._under_way.scored)
+        return result
 
     @hookimpl(tryfirst=True)
     def on_eval_batch_start(self, run: Run) -> None:
-        self._launch.open(f"{self._launch.spans.stack[-1].name}_batch", split=run.split)
+        span = self._launch.open(f"{_evaluation_name(run.split)}_batch", {"split": run.split})
+        self._under_way.eval_batches.append(span)
 
     @hookimpl(trylast=True)
     def on_eval_batch_end(self) -> None:
-        self._launch.end_eval_batch()
+        self._launch.close(self._under_way.eval_batches.pop())
 
     @hookimpl
     def on_eval_end(self) -> None:
-        self._launch.scored = True
+        self._under_way.scored = True
 
     @hookimpl(trylast=True)
     def on_metrics(self, metrics: Mapping[str, float]) -> None:
-        self._launch.count(metrics, "count/samples", "count/tokens")
-        self._launch.charge()
+        self._count(metrics, "count/samples", "count/tokens")
+        self._launch.mark()
 
     @hookimpl(wrapper=True, tryfirst=True)
     def on_epoch_end(self) -> Wrapper:
-        self._launch.costs.leave_steps()
+        self._launch.leave_steps()
         results = yield
-        self._launch.charge()
+        self._launch.mark()
         return results
 
     @hookimpl(wrapper=True, tryfirst=True)
-    def save_checkpoint(self) -> Wrapper:
-        return (yield from self._launch.save())
+    def save_checkpoint(self, run: Run) -> Wrapper:
+        """The stall began at the last mark, as core gathers the state before this hook fires."""
+        self._refresh_counts(run)
+        with self._launch.saving() as stall:
+            result = yield
+        if isinstance(result, Future):
+            write = self._launch.begin_write(stall)
+            result.add_done_callback(partial(_end_write, write))
+            self._under_way.write = write, result
+        return result
+
+    def _end_writes(self) -> None:
+        if self._under_way.write is not None:  # a future wakes its waiters before its callbacks
+            _end_write(*self._under_way.write)
+            self._under_way.write = None
+        self._launch.end_writes()
 
     @hookimpl(tryfirst=True)
     def on_checkpoint_saved(self) -> None:
-        self._launch.end_write()
+        self._end_writes()
 
     @hookimpl(tryfirst=True)
     def on_checkpoint_failed(self) -> None:
-        self._launch.end_write()
+        self._end_writes()
 
     @hookimpl(tryfirst=True)
     def on_train_end(self) -> None:
@@ -168,7 +244,9 @@ class Telemetry:
         self._launch.fail(error)
 
     @hookimpl(trylast=True)
-    def on_run_end(self) -> None:
-        launch = self._launch
-        del self._launch  # It refers to the run, which refers to this plugin.
-        launch.end()
+    def on_run_end(self, run: Run) -> None:
+        launch, callers = self._launch, self._under_way.callers_exception
+        del self._launch, self._under_way  # They refer to the run, which refers to this plugin.
+        in_flight = sys.exception()  # a second Ctrl-C, say, for which on_error does not fire
+        error = None if in_flight is callers else in_flight
+        launch.end(error, paused=run.ending in ("paused", "signalled"))

@@ -25,8 +25,10 @@ class Span:
     stored: bool
 
 
-def describe(error: BaseException) -> tuple[str, str]:
-    """The outcome of a span that `error` has ended, and the text to go with it."""
+def describe(error: BaseException | None, *, paused: bool = False) -> tuple[str, str | None]:
+    """The outcome of a span, and the text of the `error` that has ended it, if any has."""
+    if error is None:
+        return "paused" if paused else "ok", None
     text = f"{type(error).__name__}: {error}".removesuffix(": ")[:_LONGEST_ERROR]
     outcome = "error" if isinstance(error, Exception) else "interrupted"
     return outcome, text.encode(errors="backslashreplace").decode()
@@ -64,16 +66,12 @@ class SpanRecorder:
         parent_id = parent.id if parent else None
         return Span(name, next(self._ids), parent_id, start, attributes, stored)
 
-    def open(self, name: str, start: int, attributes: Record) -> Span:
-        parent = self.stack[-1] if self.stack else None
-        stored = parent is None or (parent.stored and self.should_store(name))
+    def open(self, name: str, start: int, attributes: Record, always_store: bool = False) -> Span:
+        parents = [span for span in self.stack if span.stored] if always_store else self.stack
+        parent = parents[-1] if parents else None
+        stored = parent is None or always_store or (parent.stored and self.should_store(name))
         self.stack.append(self.make(name, parent, start, attributes, stored=stored))
         return self.stack[-1]
-
-    def close(self, span: Span, end: int, outcome: str = "ok", error: str | None = None) -> None:
-        """Closes `span`, and with the same outcome whatever is still open inside it."""
-        while span in self.stack:
-            self.finish(self.stack.pop(), end, outcome, error)
 
     def finish(self, span: Span, end: int, outcome: str = "ok", error: str | None = None) -> None:
         if outcome == "ok":

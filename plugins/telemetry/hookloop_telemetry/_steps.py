@@ -14,32 +14,34 @@ from contextlib import ExitStack
 import numpy as np
 import torch
 
-from hookloop import Run
 from hookloop_telemetry._durations import DurationStats
 from hookloop_telemetry._files import Record
+from hookloop_telemetry._job import Job, Phase
 from hookloop_telemetry._spans import Span, SpanRecorder
 
 _PHASES = ("data_wait", "forward", "backward", "optimizer")
-DATA_WAIT, FORWARD, BACKWARD, OPTIMIZER, _OVER = range(5)
+DATA_WAIT, FORWARD, BACKWARD, OPTIMIZER, _PAUSED, _OVER = range(6)
+_NUMBERS = {name: number for number, name in enumerate((*_PHASES, "paused"))}
 
 _OK = "ok", None
 
 _Updates = list[tuple[str | None, int]]
 """Each update of a step: its name, and the place of its first phase among the step's edges."""
+_ONE_UNNAMED: _Updates = [(None, 0)]
 
 
 class StepTimer:
     """Owns the times at which each phase of a step began, until they join the statistics."""
 
-    def __init__(self, run: Run, spans: SpanRecorder, *, synchronize: bool) -> None:
+    def __init__(self, job: Job, spans: SpanRecorder, *, synchronize: bool) -> None:
         self.count = 0
         self.edges: list[int] = []
         """The current step's phases and their start times, alternating. Empty between steps."""
-        self._run = run
+        self._job = job
         self._spans = spans
         self._pending_edges: list[int] = []
         self._now: Callable[[], int] = time.perf_counter_ns
-        self._wait = _waiter(run.device) if synchronize else None
+        self._wait = _waiter(job.device) if synchronize else None
         self._sampling = ExitStack()
         self._to_store: list[tuple[Span, list[int], _Updates, tuple[str, str | None]]] = []
         self._updates: _Updates = []
@@ -57,21 +59,21 @@ class StepTimer:
         The first batch's wait began with the step, because several ranks read ahead of the hook.
         """
         if len(self.edges) > 2:
-            self._turn_to_next_batch(DATA_WAIT)
+            self._turn_to_next_batch("data_wait")
 
     def begin_batch(self, update: str | None) -> None:
         """Only the step's first update fetches, so a later one's forward pass begins here."""
         if not self._in_batches:
-            self._begin_update(update, FORWARD)
+            self._begin_update(update, "forward")
         elif len(self._updates) > 1 and self.edges:
-            self._turn_to_next_batch(FORWARD)
+            self._turn_to_next_batch("forward")
 
     def end_batches(self, update: str | None) -> None:
         if not self._in_batches:  # This rank had no batch.
-            self._begin_update(update, OPTIMIZER)
+            self._begin_update(update, "optimizer")
         self._in_batches = False
 
-    def _begin_update(self, name: str | None, phase: int) -> None:
+    def _begin_update(self, name: str | None, phase: Phase) -> None:
         if not self.edges:  # A plugin has fired the event outside a step.
             return
         self._in_batches = True
@@ -81,14 +83,14 @@ class StepTimer:
         else:
             self._updates.append((name, 0))
 
-    def _turn_to_next_batch(self, phase: int) -> None:
+    def _turn_to_next_batch(self, phase: Phase) -> None:
         if self.edges[-2] == OPTIMIZER:  # That was not the last backward pass after all.
             del self.edges[-2:]
         self.switch_to(phase)
 
-    def switch_to(self, phase: int) -> None:
+    def switch_to(self, phase: Phase) -> None:
         if self.edges:
-            self.edges += phase, self._now()
+            self.edges += _NUMBERS[phase], self._now()
 
     def end(self) -> list[int]:
         """Returns the step's edges, of which the last is its end."""
@@ -96,9 +98,15 @@ class StepTimer:
         edges += _OVER, self._now()
         self._pending_edges += edges
         self.count += 1
-        for name, own in _named_updates(edges, self._updates):
-            self._spans.durations[name].add(own[-1] - own[1])
+        if self._updates != _ONE_UNNAMED:
+            for name, own in _named_updates(edges, self._updates):
+                self._spans.durations[name].add(own[-1] - own[1])
         return edges
+
+    def drop(self) -> int:
+        """Forgets the step under way, and returns its data wait. A sample passes to the next."""
+        intervals, self.edges = _phase_intervals([*self.edges, _OVER, self._now()]), []
+        return sum(end - start for phase, start, end in intervals if phase == DATA_WAIT)
 
     def aggregate(self) -> int:
         """Adds the steps since the last call to the statistics, and returns their data wait."""
@@ -109,22 +117,20 @@ class StepTimer:
         steps = np.cumsum(phases == _OVER)
         spent = np.zeros((_OVER + 1, steps[-1]), dtype=np.int64)
         np.add.at(spent, (phases[:-1], steps[:-1]), np.diff(times))
-        spent[_OVER] = spent[:_OVER].sum(axis=0)
-        for name, row in (("step", _OVER), *zip(_PHASES, range(_OVER), strict=True)):
+        spent[_OVER] = spent[:_PAUSED].sum(axis=0)
+        for name, row in (("step", _OVER), *zip(_PHASES, range(_PAUSED), strict=True)):
             self._spans.durations[name].add_all(spent[row])
         return int(spent[DATA_WAIT].sum())
 
     # Sampled steps
 
     def begin_sample(self) -> None:
-        run = self._run
         if self._wait is not None:
             self._now = self._after_device
-        if run.world_size > 1 and run.config.train.strategy == "ddp":
-            for parameter in run.model.parameters():
-                if parameter.requires_grad:
-                    handle = parameter.register_post_accumulate_grad_hook(self._note_gradient)
-                    self._sampling.callback(handle.remove)
+        for parameter in self._job.replicated_parameters():
+            if parameter.requires_grad:
+                handle = parameter.register_post_accumulate_grad_hook(self._note_gradient)
+                self._sampling.callback(handle.remove)
 
     def _note_gradient(self, _parameter: torch.Tensor) -> None:
         """Notes when this rank's own part of a backward pass ends.
@@ -134,7 +140,7 @@ class StepTimer:
         self._gradient_times.append(self._now())
 
     def end_sample(self, edges: list[int], attributes: Record) -> None:
-        self._stop_sampling()
+        self.stop_sampling()
         times, self._gradient_times = self._gradient_times, []
         if times and times[-1] > edges[1]:
             updates = [own for _, own in _named_updates(edges, self._updates)] or [edges]
@@ -143,11 +149,11 @@ class StepTimer:
             self._keep(edges, attributes, "ok", None)
 
     def abandon(self, end: int, attributes: Record, outcome: str, error: str | None) -> None:
-        self._stop_sampling()
+        self.stop_sampling()
         edges, self.edges = self.edges, []
         self._keep([*edges, _OVER, end], attributes, outcome, error)
 
-    def _stop_sampling(self) -> None:
+    def stop_sampling(self) -> None:
         self._now = time.perf_counter_ns
         self._sampling.close()
 
@@ -190,14 +196,14 @@ class StepTimer:
 
 
 def _phase_intervals(edges: list[int]) -> list[tuple[int, int, int]]:
-    """Each phase with its start and end."""
+    """Each phase with its start and end, pauses aside."""
     pairs = itertools.pairwise(zip(edges[::2], edges[1::2], strict=True))
-    return [(phase, start, end) for (phase, start), (_, end) in pairs]
+    return [(phase, start, end) for (phase, start), (_, end) in pairs if phase != _PAUSED]
 
 
 def _named_updates(edges: list[int], updates: _Updates) -> list[tuple[str, list[int]]]:
     """The span name and the edges of each update. A step's one unnamed update needs no span."""
-    if not updates or (len(updates) == 1 and updates[0][0] is None):
+    if not updates or updates == _ONE_UNNAMED:
         return []
     ends = [*(first + 2 for _, first in updates[1:]), len(edges)]
     return [

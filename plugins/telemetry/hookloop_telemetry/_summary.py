@@ -42,7 +42,9 @@ class RunSummary:
 
     def __init__(self, run_dir: Path) -> None:
         self.dir = run_dir
-        self.config = _config_as_text(run_dir)
+        # Another training loop leaves only telemetry/.
+        is_foreign = launch_numbers(run_dir) and not (run_dir / "config.yaml").exists()
+        self.config = {} if is_foreign else _config_as_text(run_dir)
         self.curves, self._unread_lines = _read_curves(run_dir)
         self.warnings = read_warnings(run_dir)
         self.launches = read_launches(run_dir)
@@ -58,9 +60,11 @@ class RunSummary:
         if not self.whole:
             return "No telemetry. Declare the plugin 'telemetry' to see where the time goes."
         count = len(self.launches)
+        trained = [launch for launch in self.launches if launch["first_step"] is not None]
+        step = (trained or self.launches)[-1]["last_step"]
         return (
             f"Goodput {self.parts['steps'] / self.whole:.1%} of {duration(self.whole)}, "
-            f"to step {self.launches[-1]['last_step']:,} in {count} launch{'es' * (count > 1)}."
+            f"to step {step:,} in {count} launch{'es' * (count > 1)}."
         )
 
     def remarks(self) -> Iterator[str]:
@@ -131,11 +135,7 @@ class RunSummary:
                     duration(launch["end_ns"] - launch["start_ns"]),
                 )
             )
-        return Table(
-            ("LaunchTracker", "Start (UTC)", "Outcome", "StepTimer", "Ranks", "Time"),
-            rows,
-            labels=3,
-        )
+        return Table(("Launch", "Start (UTC)", "Outcome", "Steps", "Ranks", "Time"), rows, labels=3)
 
     def spans_table(self) -> Table:
         """Of the last launch that took a step, on rank 0."""

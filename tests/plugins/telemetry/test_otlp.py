@@ -1,50 +1,23 @@
 import os
-import queue
 import signal
 import socket
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
 from hookloop import ConfigError
 from hookloop_telemetry import Telemetry, _otlp
-from processes import PATIENCE, in_a_process
+from processes import in_a_process
 from support import Regression, plugin, train, weights
-
-
-def plain(attributes):
-    return {each.key: getattr(each.value, each.value.WhichOneof("value")) for each in attributes}
-
-
-class Receiver(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["Content-Length"]))
-        for group in ExportTraceServiceRequest.FromString(body).resource_spans:
-            self.server.seen = self.path, self.headers, plain(group.resource.attributes)
-            for span in group.scope_spans[0].spans:
-                self.server.spans.put(span)
-        self.send_response(200)
-        self.end_headers()
-
-    def log_message(self, *_):
-        pass
+from watching import plain, receiving
 
 
 @pytest.fixture
 def receiver(monkeypatch):
-    with HTTPServer(("127.0.0.1", 0), Receiver) as server:
-        server.spans = queue.Queue()
-        server.receive = lambda count: [server.spans.get(timeout=PATIENCE) for _ in range(count)]
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(_otlp, "SHUTDOWN_SECONDS", PATIENCE)  # the machine may be busy
+    with receiving(monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
 def test_every_stored_span_arrives_as_the_variables_ask(receiver, written, monkeypatch, caplog):
