@@ -3,9 +3,9 @@
 import importlib
 
 # Every Trainer imports this package, for its entry point, so the names load only when asked for.
-_MODULES: dict[str, str] = {}
+_MODULES: dict[str, str] = {"TelemetryCallback": "_telemetry.callback"}
 
-__all__: list[str] = []
+__all__: list[str] = ["TelemetryCallback"]
 
 
 def __getattr__(name: str) -> object:
