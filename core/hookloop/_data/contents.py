@@ -43,6 +43,10 @@ class Contents:
         self._roots = roots
         self._besides = {id(each) for each in besides}
 
+    def in_full(self) -> "Contents":
+        """The same search, which enters the objects that save their own state too."""
+        return Contents(self._roots)
+
     def generators(self) -> Generators:
         """The generators that the data holds at this moment."""
         found = {part.path: part.value for part in self.parts() if is_own_generator(part.value)}

@@ -59,6 +59,8 @@ class Feed:
         self._latest: LoadedBatch | None = None
         """The latest batch of this rank's own in the step."""
         self._read_ahead: LoadedBatch | None = None
+        self._early: LoadedBatch | Exception | None = None
+        """The next step's first batch, if it has been loaded in this step, or why that failed."""
         self._following: Any = None
         """The next step's first batch, where the source has read it already."""
         self._padding: Any = None
@@ -100,7 +102,7 @@ class Feed:
             return
         # One rank among several may have no share of the step, and only reading shows that.
         if self.has_data and (is_first or self.source.passes(self.cursor)[0] == 0):
-            self._read_ahead = next(self._batches, None)
+            self._read_ahead = self._next()
             if self._read_ahead is None:
                 self.cursor, self.has_data = {}, False
             elif self._read_ahead.samples == 0:
@@ -134,11 +136,10 @@ class Feed:
 
     def fetch(self) -> tuple[Any, Sequence[int] | None]:
         """The next batch, on the device, and its dataset indices if it has any."""
-        assert self._batches is not None
         self._passes_left -= 1
         if not self.has_own_batch:
             return self._transfer.move(self._padding), None
-        batch, self._read_ahead = self._read_ahead or next(self._batches, None), None
+        batch, self._read_ahead = self._read_ahead or self._next(), None
         if batch is None:
             raise self._no_batch()
         self._latest, self.has_own_batch = batch, not batch.ends_step
@@ -151,6 +152,33 @@ class Feed:
         if self._is_wrapped and size.samples and not size.is_blank:
             self._before_wrappers = Before(data, size.weight or size.samples)
         return data, size.left_of(batch.indices)
+
+    def _next(self) -> LoadedBatch | None:
+        assert self._batches is not None
+        early, self._early = self._early, None
+        if isinstance(early, Exception):
+            raise early
+        return early or next(self._batches, None)
+
+    @property
+    def can_load_ahead(self) -> bool:
+        """Whether the step has had its batches, and the epoch's next one is yet to be loaded."""
+        latest = self._latest
+        return self._early is None and latest is not None and not latest.ends_epoch
+
+    def load_ahead(self) -> None:
+        """A failure is kept for the batch's own step, so that this one can end and be saved."""
+        try:
+            self._early = self._next()
+        except Exception as error:
+            self._early = error
+
+    def send_ahead(self) -> None:
+        """Starts the next step's first batch on its way to the device, if it has been loaded."""
+        if isinstance(self._early, LoadedBatch):
+            self._transfer.send_ahead(self._early.data)
+        elif self._latest is not None:
+            self._transfer.send_ahead(self._latest.following)
 
     def _no_batch(self) -> RuntimeError:
         return RuntimeError(
@@ -205,7 +233,8 @@ class Feed:
         """Ends the workers. A step that begins after this starts new ones."""
         if self._batches is not None:
             self._batches.close()
-        self._batches = self._read_ahead = self._padding = None
+        self._batches = self._read_ahead = self._early = self._padding = None
+        self._transfer.forget()
 
     def state_dict(self) -> dict[str, Any]:
         expected = self._checks.describe_next(self._following)

@@ -1,6 +1,6 @@
 """Moves batches from the host to the device, with no wait where the back end allows that."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -8,19 +8,9 @@ from torch import Tensor
 
 from hookloop._data.nested import map_tensors, to_device
 from hookloop.kit import widest_float
+from hookloop.kit._devices import can_pin
 
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
-
-
-def can_pin(device: torch.device) -> bool:
-    """Whether the back end has pinned memory, from which it copies while the host goes on."""
-    if device.type in ("cpu", "mps"):  # MPS shares the host's memory.
-        return False
-    try:
-        torch.empty(1, device="cpu").pin_memory()
-    except RuntimeError:
-        return False
-    return True
 
 
 class _Sent(NamedTuple):
@@ -58,7 +48,7 @@ class Transfer:
 
         An object with a `to` method of its own is left to its turn.
         """
-        if self._sent is not None and self._sent.original is batch:
+        if batch is None or (self._sent is not None and self._sent.original is batch):
             return
         copies: list[Tensor] = []
 
@@ -70,7 +60,8 @@ class Transfer:
 
         if self._stream is None and self._pins and hasattr(self._backend, "stream"):
             self._stream = self._backend.Stream(self._device)
-        with nullcontext() if self._stream is None else self._backend.stream(self._stream):
+        on_stream = nullcontext() if self._stream is None else self._backend.stream(self._stream)
+        with on_stream, suppress(Exception):  # `move` will try again, and fail in the right step.
             self._sent = _Sent(batch, map_tensors(send, batch), copies)
 
     def forget(self) -> None:

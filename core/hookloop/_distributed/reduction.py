@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hookloop._distributed.second_order import allowing_second_order
 from hookloop._distributed.sparse import sum_sparse
+from hookloop._distributed.tally import Tally, Total
 from hookloop._distributed.topology import Topology
 from hookloop._distributed.unwrapped import UnwrappedParameters
 from hookloop._distributed.wrapping import CoreDDP
@@ -33,10 +34,8 @@ class Reduction:
     ) -> None:
         self.divisor = dist.get_world_size()
         """What the wrapper has divided the sum of the ranks' gradients by."""
-        self._losses: list[tuple[Tensor, float]] = []
-        """The loss and the weight of each batch that this rank has had in the update."""
+        self.tally = Tally(topology, device)
         self._wrapped = wrapped
-        self._device = device
         self._buffers = Buffers(model)
         self._sharded_modules = [
             m for m in model.modules() if hasattr(m, "set_reshard_after_backward")
@@ -70,14 +69,14 @@ class Reduction:
         for hook in hooks:
             hook.remove()
 
-    def note_backward(self, loss: Tensor, weight: float) -> None:
+    def note_backward(self, loss: Tensor, weight: Tensor | float) -> None:
         """Core is about to send `loss` backward, times its weight."""
-        self._losses.append((loss.detach().reshape(()).clone(), weight))
+        self.tally.add(loss, weight)
 
     def finish(self, parameters: Sequence[Tensor], norm: Callable[[bool], Tensor]) -> Tensor:
-        """The gradients' norm, the weighted loss and the weight, over all ranks."""
+        """The gradients' norm, followed by the tally of all ranks."""
         self._unwrapped.reduce(parameters, self.divisor)
-        packed = torch.cat([self._own_squares(norm), self._sums_with_flags()])
+        packed = torch.cat([self._own_squares(norm), self.tally.pack()])
         dist.all_reduce(packed)
         return torch.cat([packed[:1].sqrt(), packed[1:]])
 
@@ -90,19 +89,12 @@ class Reduction:
         """`norm(True)` covers this rank's shards, `norm(False)` what every rank has whole."""
         return (norm(True).square() + norm(False).square() / dist.get_world_size()).reshape(1)
 
-    def _sums_with_flags(self) -> Tensor:
-        """This rank's weighted loss and weight, then for each rank whether it had any weight."""
-        sums = torch.zeros(2, device=self._device)
-        sums[0] = sum(loss * weight for loss, weight in self._losses)
-        sums[1] = sum(weight for _, weight in self._losses)
-        had_data = sums.new_zeros(dist.get_world_size())
-        had_data[dist.get_rank()] = sums[1] > 0
-        return torch.cat([sums, had_data])
-
-    def settle(self, extra: Sequence[float]) -> None:
-        """Takes what `finish` returned after its first three values, once it has been read."""
-        self._losses = []
-        self._buffer_source = next((rank for rank, had in enumerate(extra) if had), 0)
+    def settle(self, values: Sequence[float]) -> Total:
+        """Takes the tally that `finish` returned, once it has been read."""
+        total = self.tally.unpack(values)
+        self.tally.clear()
+        self._buffer_source = total.first_with_weight
+        return total
 
     def share_buffers(self) -> None:
         """Ends the step with one set of running statistics: those of the first rank with data."""
@@ -130,7 +122,7 @@ class DataParallel(Reduction):
         self._last_loss: Tensor | None = None
         self._reduced = False
         self._tail = torch.empty(0)
-        """The numbers that are summed with the last bucket: the loss, the weight and flags."""
+        """The tally, with a flag for each parameter in use. It is summed with the last bucket."""
         self._tail_rode = False
         # DDP keeps the hook where the garbage collector cannot see it, so the reference is weak.
         wrapped.register_comm_hook(weakref.proxy(self), DataParallel._reduce_bucket)
@@ -146,14 +138,15 @@ class DataParallel(Reduction):
         if not last:
             self._last_loss = None
 
-    def note_backward(self, loss: Tensor, weight: float) -> None:
+    def note_backward(self, loss: Tensor, weight: Tensor | float) -> None:
         super().note_backward(loss, weight)
         self._last_loss = loss
 
     def _reduce_bucket(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         buffer = sent = bucket.buffer()
         if bucket.is_last():
-            self._reduced, self._tail = True, self._make_tail()
+            used = [parameter.grad is not None for parameter in self._parameters]
+            self._reduced, self._tail = True, self.tally.pack(used)
             self._tail_rode = (
                 buffer.dtype in (torch.float32, torch.float64) and not buffer.is_sparse
             )
@@ -164,18 +157,13 @@ class DataParallel(Reduction):
             return sum_sparse(buffer)
         future: torch.futures.Future[Tensor] = dist.all_reduce(sent, async_op=True).get_future()
 
+        summed = sent[: len(buffer)]
+
         def gradients(done: Any) -> Tensor:
-            summed: Tensor = done.value()[0]
-            return summed if sent is buffer else summed[: len(buffer)]
+            done.value()  # This raises the collective's error.
+            return summed
 
         return future.then(gradients)
-
-    def _make_tail(self) -> Tensor:
-        sums = self._sums_with_flags()
-        used = [parameter.grad is not None for parameter in self._parameters]
-        if all(used):  # made on the device, as a copy to it would wait for the backward pass
-            return torch.cat([sums, sums.new_ones(len(used))])
-        return torch.cat([sums, sums.new_tensor(used)])
 
     def _complete(self) -> None:
         if not self._reduced and self._last_loss is not None:
@@ -199,12 +187,12 @@ class DataParallel(Reduction):
     def measure(self, norm: Callable[[bool], Tensor]) -> float:
         return float(norm(False))
 
-    def settle(self, extra: Sequence[float]) -> None:
-        ranks = dist.get_world_size()
-        super().settle(extra[:ranks])
-        for parameter, used in zip(self._parameters, extra[ranks:], strict=True):
+    def settle(self, values: Sequence[float]) -> Total:
+        total = super().settle(values)
+        for parameter, used in zip(self._parameters, total.flags, strict=True):
             if not used:  # as on one rank, where it then has no decay and no momentum
                 parameter.grad = None
+        return total
 
     def _hand_over(self, parameters: Sequence[Tensor]) -> None:
         """Tells DDP that these parameters are ready, last first as in a backward pass."""

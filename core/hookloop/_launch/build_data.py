@@ -12,13 +12,13 @@ from hookloop._data.randomness import Randomness
 from hookloop._data.source import Source
 from hookloop._data.splits import build_sources
 from hookloop._data.staleness import StalenessCheck
-from hookloop._data.transfer import can_pin
 from hookloop._distributed.wrapping import shards_model
 from hookloop._launch.recipe import Recipe
 from hookloop._loop.owners import Owners
 from hookloop._loop.rollout import Rollout
 from hookloop._loop.sampling import Sampling, count_steps
 from hookloop._plugins.registry import Hooks
+from hookloop.kit._devices import can_pin
 
 
 @attrs.frozen(eq=False)

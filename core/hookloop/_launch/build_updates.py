@@ -17,6 +17,7 @@ from hookloop._optim.checks import (
     checked_scheduler,
     warn_if_meant_for_epochs,
 )
+from hookloop._optim.deferral import Deferral
 from hookloop._optim.mistakes import Mistakes
 from hookloop._optim.rates import Rates
 from hookloop._optim.scheduling import Schedule
@@ -35,6 +36,7 @@ def build_updates(
     plugins, speaks = recipe.registry.instances, own.topology.rank == 0
     rates = Rates(_schedules(recipe, own, hooks), own.setup.named)
     mistakes = Mistakes(model, optimizers, plugins, lambda: result.is_stepping, speaks=speaks)
+    deferral = _deferral(recipe.registry, own, model)
     shared = Shared(
         options=options,
         optimizers=optimizers,
@@ -46,6 +48,7 @@ def build_updates(
         plugins_steer=steered,
         mistakes=mistakes,
         reduction=reduction,
+        deferral=deferral,
         metrics=own.metrics,
         topology=own.topology,
         device=own.setup.device,
@@ -55,7 +58,15 @@ def build_updates(
         updates[name] = Update(name, members, shared)
     if speaks and recipe.purpose.trains and len(own.setup.named) > 1:
         _warn_if_names_go_unused(recipe.registry)
-    return Updates(updates, rates, result, mistakes, own.metrics)
+    return Updates(updates, rates, result, mistakes, own.metrics, deferral)
+
+
+def _deferral(registry: Registry, own: Owners, model: nn.Module) -> Deferral:
+    losses = [plugin for plugin in registry.implementers("compute_loss") if not plugin.observes]
+    # A plugin in these hooks may keep or change each batch's gradient, which no repeat undoes.
+    sees_each_batch = registry.may_steer("backward", "on_batch_end")
+    is_possible = own.setup.device.type != "cpu" and not sees_each_batch
+    return Deferral(model, losses, own.topology, is_possible=is_possible)
 
 
 def _warn_if_names_go_unused(registry: Registry) -> None:

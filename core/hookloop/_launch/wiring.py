@@ -26,6 +26,7 @@ from hookloop._loop.length_check import LengthCheck
 from hookloop._loop.loop import Loop
 from hookloop._loop.manual_step import ManualStep
 from hookloop._loop.owners import Owners
+from hookloop._loop.prefetch import Prefetch
 from hookloop._loop.rescue import Rescue
 from hookloop._loop.row_writer import RowWriter
 from hookloop._loop.saver import Saver
@@ -159,6 +160,7 @@ class Wiring:
             job.events,
             own.activity,
             own.metrics,
+            job.updates.deferral,
             own.topology.data_rank,
             several_updates=registry.may_steer("train_step"),
             recomputes=registry.may_steer("optimizer_step")
@@ -167,6 +169,14 @@ class Wiring:
 
     def _train_step(self, batches: StepBatches) -> TrainStep:
         job, own, registry = self._job, self._owners, self._recipe.registry
+        closure = Closure(
+            batches=batches,
+            forward=job.forward,
+            updates=job.updates,
+            randomness=self._randomness,
+            metrics=own.metrics,
+            position=own.position,
+        )
         step = Step(
             batches=batches,
             forward=job.forward,
@@ -177,14 +187,8 @@ class Wiring:
             activity=own.activity,
             footprint=job.footprint,
             budget=TokenBudget(own.position, own.metrics, own.topology, job.updates.result),
-        )
-        closure = Closure(
-            batches=batches,
-            forward=job.forward,
-            updates=job.updates,
-            randomness=self._randomness,
-            metrics=own.metrics,
-            position=own.position,
+            closure=closure,
+            prefetch=self._prefetch(),
         )
         source = job.feeds["train"].source
         train_step = TrainStep(
@@ -223,6 +227,14 @@ class Wiring:
             metrics=own.metrics,
             footprint=job.footprint,
             device=own.setup.device,
+        )
+
+    def _prefetch(self) -> Prefetch | None:
+        own, recipe, feed = self._owners, self._recipe, self._job.feeds["train"]
+        if own.setup.device.type == "cpu" or isinstance(feed.source, Rollouts):
+            return None
+        return Prefetch(
+            feed, recipe.config, recipe.registry, own.position, own.activity, self._randomness
         )
 
     def _length_check(self) -> LengthCheck:

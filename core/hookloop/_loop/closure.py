@@ -8,6 +8,7 @@ from hookloop._loop.forward import Forward
 from hookloop._loop.position import Position
 from hookloop._loop.step_batches import StepBatches
 from hookloop._metrics.metrics import Metrics
+from hookloop._optim.update import Update
 from hookloop._optim.updates import Updates
 
 
@@ -28,12 +29,15 @@ class Closure:
     def __call__(self) -> float:
         """Returns the loss at the current weights, and leaves its clipped gradient."""
         update = self._updates.current
+        while True:
+            self.repeat_passes(update)
+            if (loss := update.reduce_again(self._position.step + 1)) is not None:
+                return loss
+
+    def repeat_passes(self, update: Update) -> None:
         # An optimizer's step runs with no grad, and may draw numbers that all ranks must share.
         with torch.enable_grad(), self._randomness.preserved(), self._metrics.muted():
-            while True:
-                update.gradients.clear()
-                for batch in self._batches.again():
-                    with update.accumulating(sync=batch.is_last):
-                        update.gradients.backward(self._forward.without_trace(batch))
-                if (loss := update.reduce_again(self._position.step + 1)) is not None:
-                    return loss
+            update.gradients.clear()
+            for batch in self._batches.again():
+                with update.accumulating(sync=batch.is_last):
+                    update.gradients.backward(self._forward.without_trace(batch))

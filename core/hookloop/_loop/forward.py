@@ -55,7 +55,7 @@ class Forward:
     def __call__(self, batch: Batch) -> dict[str, Mean]:
         """Returns the loss and the other entries, each with its weight, and records them."""
         if batch.is_padding:
-            return {"loss": Mean(self.without_trace(batch).value, 0)}
+            return {"loss": self.without_trace(batch)}
         losses, samples = self._weighed_loss(batch)
         self._metrics.add_batch(losses, samples)
         return losses
@@ -68,7 +68,8 @@ class Forward:
     def without_trace(self, batch: Batch) -> Mean:
         """Returns the loss of a pass that changes no metric and no buffer."""
         with self._metrics.muted(), self._buffers.set_aside():
-            return self._weighed_loss(batch)[0].get("loss", Mean(0.0, 0))
+            loss = self._weighed_loss(batch)[0].get("loss", Mean(0.0, 0))
+        return Mean(loss.value, 0) if batch.is_padding else loss
 
     def _weighed_loss(self, batch: Batch) -> tuple[dict[str, Mean], int | None]:
         """Returns the entries, and the number of samples that they cover."""

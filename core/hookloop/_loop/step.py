@@ -4,10 +4,12 @@ import attrs
 
 from hookloop._loop.activity import Activity
 from hookloop._loop.batches import Batch
+from hookloop._loop.closure import Closure
 from hookloop._loop.events import Events
 from hookloop._loop.footprint import Footprint
 from hookloop._loop.forward import Forward
 from hookloop._loop.position import Position
+from hookloop._loop.prefetch import Prefetch
 from hookloop._loop.requests import Requests
 from hookloop._loop.step_batches import StepBatches
 from hookloop._loop.token_budget import TokenBudget
@@ -28,6 +30,9 @@ class Step:
     _activity: Activity
     _footprint: Footprint
     _budget: TokenBudget
+    _closure: Closure
+    _prefetch: Prefetch | None
+    """The CPU has none, as it has no wait in which to load."""
 
     def update(self, name: str | None = None) -> float | None:
         """Trains the optimizer of that name, or all, on the step's batches. Returns the loss."""
@@ -35,7 +40,12 @@ class Step:
         update = self._updates.begin(name)
         for batch in self._batches.of_update():
             self._accumulate(update, batch)
+        if self._prefetch is not None:
+            self._prefetch()
         update.reduce()  # The parameters now hold the gradient of the weighted mean loss.
+        if update.gradients.is_spoilt:  # This is rare: see deferral.py.
+            self._closure.repeat_passes(update)
+            update.reduce()
         self._events.fire("on_gradients")
         update.decide(self._position.step + 1, skip=requests.agree_on_skip(name))
         self._footprint.before_update()

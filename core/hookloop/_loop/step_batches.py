@@ -10,6 +10,7 @@ from hookloop._loop.batch_copies import BatchCopies
 from hookloop._loop.batches import Batch, Batches
 from hookloop._loop.events import Events
 from hookloop._metrics.metrics import Metrics
+from hookloop._optim.deferral import Deferral
 
 
 class _Kept(NamedTuple):
@@ -33,6 +34,7 @@ class StepBatches:
         events: Events,
         activity: Activity,
         metrics: Metrics,
+        deferral: Deferral,
         rank: int,
         *,
         several_updates: bool,
@@ -43,6 +45,7 @@ class StepBatches:
         self._events = events
         self._activity = activity
         self._metrics = metrics
+        self._deferral = deferral
         self._rank = rank
         self._several_updates = several_updates
         self._recomputes = recomputes
@@ -79,7 +82,7 @@ class StepBatches:
             yield batch
 
     def keep_for_recompute(self, batch: Batch) -> None:
-        if self._recomputes:
+        if self._deferral.needs(batch.data) or self._recomputes:
             self._of_update.append(_Kept(self._fresh(batch), self._activity.batch_indices))
 
     def again(self) -> Iterator[Batch]:

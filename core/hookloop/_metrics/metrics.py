@@ -114,6 +114,12 @@ class Metrics:
         found = self._counters.totals().get(name)
         return None if found is None else found[0]
 
+    def read_with_counters(
+        self, kept: Sequence[Tensor | float], vector: Tensor | None = None
+    ) -> list[float]:
+        """Like `read_all`. What has been counted on the device comes along in the same transfer."""
+        return self._counters.read_with(kept, vector)
+
     def commit(self) -> None:
         """Makes the reported values final. It is called after each step and evaluation batch."""
         self._commits += 1

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -26,8 +26,11 @@ def keep(value: Tensor | float) -> Tensor | float:
     return value.to(torch.float64)  # which holds a count exactly
 
 
-def read_all(kept: Sequence[Tensor | float]) -> list[float]:
-    """Takes floats and what `keep` returns. It makes one transfer for each device."""
+def read_all(kept: Sequence[Tensor | float], vector: Tensor | None = None) -> list[float]:
+    """Takes floats and what `keep` returns, and appends the numbers in `vector`.
+
+    It makes one transfer for each device.
+    """
     values: list[Any] = list(kept)
     by_device: dict[int, list[int]] = {}
     for index, value in enumerate(values):
@@ -35,24 +38,40 @@ def read_all(kept: Sequence[Tensor | float]) -> list[float]:
             by_device.setdefault(value.get_device(), []).append(index)
     for device, indices in by_device.items():
         if device < 0:
-            stacked = torch.stack([values[index] for index in indices])
+            numbers = torch.stack([values[index] for index in indices]).tolist()
         else:
-            indices, stacked = _stack_by_type(values, indices)
-        for index, number in zip(indices, stacked.tolist(), strict=True):
+            indices, stacks = _stack_by_type(values, indices)
+            if vector is not None and vector.get_device() == device:
+                stacks, vector = [*stacks, vector], None
+            numbers = _joined(stacks).tolist()
+            values += numbers[len(indices) :]
+        for index, number in zip(indices, numbers, strict=False):
             values[index] = number
-    return values
+    return values if vector is None else values + vector.tolist()
 
 
-def _stack_by_type(values: Sequence[Tensor], indices: list[int]) -> tuple[list[int], Tensor]:
+def _stack_by_type(values: Sequence[Any], indices: list[int]) -> tuple[list[int], list[Tensor]]:
     """Also returns the order. An accelerator stacks mixed types with a kernel for each value."""
     by_type: dict[torch.dtype, list[int]] = {}
     for index in indices:
         by_type.setdefault(values[index].dtype, []).append(index)
     stacks = [torch.stack([values[index] for index in group]) for group in by_type.values()]
+    return list(itertools.chain(*by_type.values())), stacks
+
+
+def _joined(stacks: list[Tensor]) -> Tensor:
     if len(stacks) == 1 and stacks[0].is_floating_point():
-        return indices, stacks[0]
-    order, wide = list(itertools.chain(*by_type.values())), widest_float(stacks[0].device)
-    return order, torch.cat([stack.to(wide) for stack in stacks])
+        return stacks[0]
+    wide = widest_float(stacks[0].device)
+    return torch.cat([stack.to(wide) for stack in stacks])
+
+
+class Read(Protocol):
+    """A function that does what `read_all` does."""
+
+    def __call__(
+        self, kept: Sequence[Tensor | float], vector: Tensor | None = None
+    ) -> list[float]: ...
 
 
 def combine(parts: Iterable[Mapping[str, Sequence[float]]]) -> Totals:
@@ -93,10 +112,16 @@ class Sums:
     def roll_back(self) -> None:
         del self._waiting[self._committed :]
 
+    def read_with(self, kept: Sequence[Tensor | float], vector: Tensor | None) -> list[float]:
+        """Returns what `read_all` does, and reads the waiting terms in the same transfer."""
+        own = [part for _, value, weight in self._waiting for part in (value, weight)]
+        flat, names = read_all([*own, *kept], vector), [name for name, _, _ in self._waiting]
+        self._waiting = list(zip(names, flat[::2], flat[1::2], strict=False))
+        return flat[len(own) :]
+
     def totals(self) -> Totals:
-        flat = read_all([part for _, value, weight in self._waiting for part in (value, weight)])
-        names = [name for name, _, _ in self._waiting]
-        terms = list(zip(names, flat[::2], flat[1::2], strict=True))
+        self.read_with([], None)
+        terms: list[Any] = self._waiting
         self._totals = _fold(self._totals, terms[: self._committed])
         self._waiting, self._committed = list(terms[self._committed :]), 0
         return _fold(self._totals, terms[len(terms) - len(self._waiting) :])

@@ -9,7 +9,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +17,8 @@ from torch.optim import Optimizer
 
 from hookloop._distributed.reduction import Reduction
 from hookloop._metrics.mean import Mean, check_weight
-from hookloop._metrics.sums import keep, read_all
+from hookloop._metrics.sums import Read, keep, read_all
+from hookloop._optim.deferral import Deferral
 from hookloop._optim.loss_scale import LossScale
 from hookloop.kit import is_replica, is_sharded, local_shard
 
@@ -36,6 +37,8 @@ class Gradients:
         backward: Callable[[Tensor], object],
         scale: LossScale,
         reduction: Reduction | None,
+        deferral: Deferral,
+        read: Read,
         device: torch.device,
         usual_weight: float,
     ) -> None:
@@ -44,11 +47,15 @@ class Gradients:
         self.loss = self.weight = self.norm = 0.0
         self.usual_weight = usual_weight
         """The last update's weight. Dividing by it keeps fp16 gradients near their final size."""
+        self.is_spoilt = False
+        """Whether an empty batch has affected the sum, so that the passes must be done again."""
         self._optimizers = optimizers
         self._others = others
         self._backward = backward
         self._scale = scale
         self._reduction = reduction
+        self._deferral = deferral
+        self._read = read
         self._device = device
         self._terms: list[Any] = []
         """On one rank: each batch's loss, followed by its weight."""
@@ -61,14 +68,21 @@ class Gradients:
         return self._reduction.syncing(last=sync) if self._reduction else _NOTHING
 
     def backward(self, loss: Mean) -> None:
-        value, weight, factor = loss.value, loss.weight, self._scale.value
+        value, weight = loss.value, loss.weight
         differentiable = isinstance(value, Tensor) and value.requires_grad
-        if self._weighted or not differentiable:
-            # A weight of zero must be known now: its NaNs would spoil the other batches' sum.
-            weight = float(keep(weight))
-            check_weight("loss", weight)
+        factor: Tensor | float = self._scale.value
+        if self._weighted and differentiable and isinstance(weight, Tensor) and not weight.is_cpu:
+            # The arithmetic is the same to the last bit, whether or not the weight is read.
+            weight = cast(Tensor, keep(weight))
+            factor = weight.to(_wide(value)) * (factor / self.usual_weight)
+            is_empty = not self._deferral.allows() and _checked(weight) == 0
+        elif self._weighted or not differentiable:
+            weight = _checked(keep(weight))
             factor *= weight / self.usual_weight
-        if not isinstance(weight, Tensor) and weight == 0:
+            is_empty = weight == 0
+        else:
+            is_empty = not isinstance(weight, Tensor) and weight == 0
+        if is_empty:  # Its NaNs would spoil the other batches' sum.
             if self._reduction is not None:
                 self._reduction.backward_nothing(value)
             return
@@ -77,22 +91,28 @@ class Gradients:
         if self._reduction is None:
             self._terms += keep(value), keep(weight)
         else:
-            self._reduction.note_backward(_wide(value), float(weight))
-        self._backward(value if factor == 1 else _wide(value) * factor)
+            self._reduction.note_backward(_wide(value), weight)
+        is_plain = not isinstance(factor, Tensor) and factor == 1
+        self._backward(value if is_plain else _wide(value) * factor)
 
     def reduce(self) -> None:
-        """Measures the sum, with the step's one read from the device, and divides it."""
+        """Measures the sum, with the update's one read from the device, and divides it."""
         factor = 1 / self._scale.value
         if self._reduction is None:
             gradients = self._gradients()
-            read, terms = read_all(self._terms + _norms(gradients)), len(self._terms)
+            read, terms = self._read(self._terms + _norms(gradients)), len(self._terms)
             values, weights, norm = read[:terms:2], read[1:terms:2], _joined(read[terms:])
-            total = sum(map(operator.mul, values, weights))
-            self.weight = sum(weights)
+            if any_empty := not min(weights, default=1) > 0:
+                _check_weights(weights)
+                values = [value if w else 0.0 for value, w in zip(values, weights, strict=True)]
+            total, self.weight = sum(map(operator.mul, values, weights)), sum(weights)
         else:
+            unread = self._reduction.tally.weights_on_device()
             packed = self._reduction.finish(self.parameters(), self._norm_of_kind)
-            norm, total, self.weight, *extra = packed.tolist()
-            self._reduction.settle(extra)
+            norm, *tally = self._read([], packed)
+            total, self.weight, _, any_empty, _ = self._reduction.settle(tally)
+            if any_empty:
+                _check_weights(read_all(unread))
             gradients = self._gradients()
             factor *= self._reduction.divisor
         self._terms, weighted, self._weighted = [], self._weighted, self._reduction is not None
@@ -100,7 +120,9 @@ class Gradients:
             for parameter in set(_parameters_of(self._others)).difference(self.parameters()):
                 parameter.grad = None
         check_weight("loss", self.weight)
-        if self.weight == 0:
+        self.is_spoilt = any_empty and self.weight > 0 and self._shows_empty(gradients, norm)
+        self._deferral.note_sum(is_spoilt=self.is_spoilt)
+        if self.weight == 0 or self.is_spoilt:
             self.loss = self.norm = 0.0
             self.clear()
             return
@@ -108,6 +130,17 @@ class Gradients:
             factor *= self.usual_weight / self.weight
         self.loss, self.norm = total / self.weight, norm * factor
         _multiply(gradients, factor)
+
+    def _shows_empty(self, gradients: Sequence[Tensor], norm: float) -> bool:
+        """Whether the sum would differ without the batches that went backward times zero.
+
+        They leave NaNs or zeros. A parameter that only they have reached should have no gradient,
+        and so no decay and no momentum. In lock step it gets zeros in any case.
+        """
+        if not math.isfinite(norm):
+            return True
+        in_lock_step = self._reduction is not None and self._reduction.lock_step
+        return not in_lock_step and 0 in read_all(_norms(gradients))
 
     def adopt(self, loss: float, weight: float) -> None:
         """Measures gradients that are those of the mean loss already."""
@@ -169,8 +202,19 @@ def _multiply(gradients: Sequence[Tensor], factor: float) -> None:
         torch._foreach_mul_([local_shard(gradient) for gradient in gradients], factor)
 
 
-def _wide(loss: Tensor) -> Tensor:
-    return loss.float() if loss.dtype in _HALF else loss
+def _checked(weight: Tensor | float) -> float:
+    check_weight("loss", number := float(weight))
+    return number
+
+
+def _check_weights(weights: Sequence[float]) -> None:
+    for weight in weights:
+        check_weight("loss", weight)
+
+
+def _wide(loss: Any) -> Tensor:
+    wide: Tensor = loss.float() if loss.dtype in _HALF else loss
+    return wide
 
 
 def _norms(gradients: Sequence[Tensor]) -> list[Tensor]:

@@ -15,7 +15,9 @@ from hookloop._distributed.reduction import Reduction
 from hookloop._distributed.topology import Topology
 from hookloop._metrics.mean import Mean
 from hookloop._metrics.metrics import Metrics
+from hookloop._metrics.sums import read_all
 from hookloop._model.buffers import Buffers
+from hookloop._optim.deferral import Deferral
 from hookloop._optim.gradients import Gradients
 from hookloop._optim.loss_scale import LossScale
 from hookloop._optim.mistakes import Mistakes
@@ -55,6 +57,7 @@ class Shared:
     """Only a run that can outlive a NaN needs a way to take it out of the buffers again."""
     mistakes: Mistakes
     reduction: Reduction | None
+    deferral: Deferral
     metrics: Metrics
     topology: Topology
     device: torch.device
@@ -78,6 +81,9 @@ class Update:
             backward=shared.backward,
             scale=self._scale,
             reduction=shared.reduction,
+            deferral=shared.deferral,
+            # A run that is measured in tokens needs their count in each step.
+            read=shared.metrics.read_with_counters if shared.options.tokens else read_all,
             device=shared.device,
             usual_weight=shared.options.batch_size,
         )
@@ -181,9 +187,11 @@ class Update:
             self.result.is_stepping = False
 
     def reduce_again(self, step: int) -> float | None:
-        """Ends a recomputation, and returns its loss. None asks for another at a lower scale."""
+        """Ends a recomputation, and returns its loss. None asks for another."""
         gradients = self.gradients
         gradients.reduce()
+        if gradients.is_spoilt:
+            return None
         if gradients.finite:
             gradients.clip(self._shared.options.clip_norm)
             return gradients.loss

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hookloop._config.problems import suggest
 from hookloop._metrics.metrics import Metrics
+from hookloop._optim.deferral import Deferral
 from hookloop._optim.mistakes import Mistakes
 from hookloop._optim.rates import Rates
 from hookloop._optim.update import Update, UpdateResult
@@ -22,11 +23,13 @@ class Updates:
         result: UpdateResult,
         mistakes: Mistakes,
         metrics: Metrics,
+        deferral: Deferral,
     ) -> None:
         """The update under None steps all optimizers together."""
         self.rates = rates
         self.result = result
         self.mistakes = mistakes
+        self.deferral = deferral
         self.current = updates[None]
         """The update that is under way, or else the latest."""
         self._updates = updates
@@ -60,6 +63,7 @@ class Updates:
 
     def finish_step(self) -> None:
         """The schedules advance once a step, whichever optimizers have been stepped in it."""
+        self.deferral.finish_step()
         self.result.applied = self.rates.end_step()
         if not self.result.applied:
             self._metrics.add_skipped_step()

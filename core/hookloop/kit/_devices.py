@@ -16,3 +16,16 @@ def widest_float(device: "torch.device") -> "torch.dtype":
         except (TypeError, RuntimeError):
             return torch.float32
     return torch.float64
+
+
+def can_pin(device: "torch.device") -> bool:
+    """Whether the back end has pinned memory, from which it copies while the host goes on."""
+    import torch
+
+    if device.type in ("cpu", "mps"):  # MPS shares the host's memory.
+        return False
+    try:
+        torch.empty(1, device="cpu").pin_memory()
+    except RuntimeError:
+        return False
+    return True

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from hookloop.testing._stand_in.memory import (
     NAME,
@@ -124,6 +125,8 @@ class Kernels:
             torch.set_rng_state(of_host)
 
     def copy_(self, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+        if is_lazy(target):  # It has no values, and refuses to show its shape.
+            return target
         if target.is_cpu != source.is_cpu:
             self._note_transfer(source, non_blocking=non_blocking)
         elif target.ndim == 0 and "is_number" in notes_on(source):
