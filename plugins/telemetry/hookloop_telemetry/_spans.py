@@ -66,9 +66,12 @@ class SpanRecorder:
         parent_id = parent.id if parent else None
         return Span(name, next(self._ids), parent_id, start, attributes, stored)
 
+    def innermost(self, *, stored: bool) -> Span | None:
+        """With `stored`, the innermost open span that a stored child can name as its parent."""
+        return next((span for span in reversed(self.stack) if span.stored or not stored), None)
+
     def open(self, name: str, start: int, attributes: Record, always_store: bool = False) -> Span:
-        parents = [span for span in self.stack if span.stored] if always_store else self.stack
-        parent = parents[-1] if parents else None
+        parent = self.innermost(stored=always_store)
         stored = parent is None or always_store or (parent.stored and self.should_store(name))
         self.stack.append(self.make(name, parent, start, attributes, stored=stored))
         return self.stack[-1]

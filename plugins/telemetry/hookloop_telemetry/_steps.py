@@ -158,7 +158,8 @@ class StepTimer:
         self._sampling.close()
 
     def _keep(self, edges: list[int], attributes: Record, outcome: str, error: str | None) -> None:
-        step = self._spans.make("step", self._spans.stack[-1], edges[1], attributes, stored=True)
+        parent = self._spans.innermost(stored=True)
+        step = self._spans.make("step", parent, edges[1], attributes, stored=True)
         self._to_store.append((step, edges, self._updates, (outcome, error)))
 
     def store(self) -> None:

@@ -1,5 +1,6 @@
 """The spans of a real Trainer. The clock moves only when told to, so each time is exact."""
 
+import contextlib
 import importlib
 import pickle
 import threading
@@ -388,6 +389,31 @@ def test_the_application_marks_spans_before_during_and_after(clock):
     assert lengths("application", launch=2) == [5]
     with pytest.raises(ValueError, match="cannot be named 'step'"), telemetry.span("step"):
         pass
+
+
+def test_a_span_in_a_loop_after_training_does_not_fill_the_folder(caplog):
+    telemetry = TelemetryCallback(RUN)
+    trainer(telemetry).fit(Module(), loader())
+    for _ in range(30):
+        with telemetry.span("inference"):
+            pass
+    assert len(list(Path(RUN).glob("telemetry/launch-*"))) == 21
+    assert caplog.text.count("Put one span around the loop") == 1
+
+
+def test_a_step_never_names_a_parent_that_was_thinned_out():
+    telemetry, epoch = TelemetryCallback(RUN, keep=1), contextlib.ExitStack()
+
+    class Marking(Module):
+        def on_train_epoch_start(self):
+            epoch.enter_context(telemetry.span("epoch"))
+
+        def on_train_epoch_end(self):
+            epoch.close()
+
+    trainer(telemetry, max_epochs=4).fit(Marking(), loader())
+    assert len(written.spans("epoch")) < 4
+    assert written.outcomes() == {}
 
 
 def test_a_marked_span_that_fails_before_any_trainer_is_recorded():

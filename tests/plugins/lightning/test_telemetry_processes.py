@@ -212,8 +212,8 @@ def test_the_variable_gives_way_to_the_callback_and_never_stops_a_trainer(monkey
 
 def test_the_variable_leaves_alone_a_trainer_that_hookloop_drives(monkeypatch):
     monkeypatch.setenv("HOOKLOOP_TELEMETRY_DIR", RUN)
-    ours = {"__module__": "hookloop_lightning._strategy"}
-    strategy = type("Strategy", (pl.strategies.SingleDeviceStrategy,), ours)()
+    ours = type("Ours", (), {"__module__": "hookloop_lightning._strategy"})
+    strategy = type("Strategy", (ours, pl.strategies.SingleDeviceStrategy), {})()
     trainer(strategy=strategy).fit(Module(), loader())
     assert not Path(RUN).exists()
 

@@ -70,7 +70,8 @@ class TelemetryCallback(Callback):
             call.connected()
 
     def _begin_call(self, trainer: Any) -> None:
-        if type(trainer.strategy).__module__.startswith("hookloop_lightning."):
+        homes = (base.__module__ for base in type(trainer.strategy).__mro__)
+        if any(home.startswith("hookloop_lightning.") for home in homes):
             return  # hookloop is running the module, and has the plugin for this.
         ours = [each for each in trainer.callbacks if isinstance(each, TelemetryCallback)]
         asked_for = [each for each in ours if not isinstance(each, EnvironmentCallback)]

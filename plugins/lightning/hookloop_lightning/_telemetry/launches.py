@@ -23,6 +23,9 @@ from hookloop_lightning._telemetry.marks import Marks
 
 logger = logging.getLogger("hookloop.telemetry")
 
+_MOST_LONE_SPANS = 20
+"""Each span between two calls is a launch with a folder, so one in a loop must not go on."""
+
 
 class Launch:
     """Owns the tracker of one launch, the lock on its folder, and its latest call of a Trainer."""
@@ -87,6 +90,7 @@ class Launches:
         """When the next launch began, if it has."""
         self._has_launched = False
         self._in_folder = self._count_launches()
+        self._lone_spans = 0
         self._pid = os.getpid()
         self._is_muted = self._has_warned = False
 
@@ -119,7 +123,7 @@ class Launches:
     def begin_call(self, trainer: Any, callback: object) -> None:
         if self._pid != os.getpid():  # forked, as by `ddp_notebook`
             self._pid, self._launch, self._marks = os.getpid(), None, self._marks.for_a_copy()
-        self._is_muted, fits = False, trainer.state.fn == "fit"
+        self._is_muted, self._lone_spans, fits = False, 0, trainer.state.fn == "fit"
         if (launch := self._launch) is not None:
             if self.call or launch.job.trainer is not trainer or (fits and launch.has_fitted):
                 self._end(None)
@@ -178,6 +182,8 @@ class Launches:
         mark = self._marks.begin(name, attributes)
         if self._start is None:
             self._start = mark.start
+        if self._launch is not None and self.call is None:
+            self._launch.tracker.flush()  # No step will, so a kill would leave no trace of it.
         try:
             yield
         except BaseException as error:
@@ -200,6 +206,16 @@ class Launches:
             )
         return False
 
+    def _has_room_for_a_lone_span(self) -> bool:
+        self._lone_spans += 1
+        if self._lone_spans == _MOST_LONE_SPANS + 1:
+            logger.warning(
+                "%d spans were marked since the Trainer's last call, and later ones are left out. "
+                "Put one span around the loop that marks them.",
+                _MOST_LONE_SPANS,
+            )
+        return self._lone_spans <= _MOST_LONE_SPANS
+
     def _after_mark(self, error: BaseException | None) -> None:
         if self._marks.open or self.call is not None:
             return
@@ -209,6 +225,10 @@ class Launches:
             if in_folder != self._in_folder:  # The span was around a launch of other processes.
                 return
             if error is None and not self._has_launched:  # It waits for the first call.
+                return
+            if error is None and not self._has_room_for_a_lone_span():
+                self._marks.start_over()
+                self._start = None
                 return
             self._begin(None)
         self._end(error)
