@@ -23,6 +23,7 @@ on_run_start
         (build_rollout)                             if the model makes the data
         (train_step)                                each of whose updates has:
           (fetch_batch) on_batch_start (compute_loss, backward) on_batch_end    once a batch
+          on_retry, and the batches again           if memory runs out under micro_batch_size: auto
           on_gradients (optimizer_step)
       on_step_end
       on_eval_start                                 when due, and after the last step
@@ -353,6 +354,17 @@ def on_batch_start(run: Run, batch: Any, update: str | None) -> None:
 @hookspec
 def on_batch_end(run: Run, batch: Any, update: str | None) -> None:
     """A training batch has had its backward pass."""
+
+
+@hookspec
+def on_retry(run: Run, split: str, batch_size: int, update: str | None) -> None:
+    """Memory has run out, and `train.micro_batch_size: auto` goes over the same samples again.
+
+    They are those of the update, or of one step of an evaluation. They come in batches of at most
+    `batch_size`, whose hooks fire again. Core has undone the gradients, the buffers and what was
+    logged, counted or collected. Undo here what your plugin has kept of those batches. Under DDP
+    it fires only on the rank that ran out.
+    """
 
 
 @hookspec

@@ -40,6 +40,7 @@ class RunState:
     plugins: Owner
     attributes: Owner
     held: Owner
+    auto_size: Owner | None
     model: ModelState
     optimizers: Sequence[OptimizerState]
     gradients: Owner | None
@@ -88,6 +89,8 @@ class RunState:
             state["rank"]["attributes"] = attributes
         if held := self.held.state_dict():
             state["rank"]["held"] = held
+        if self.auto_size is not None:
+            state["rank"]["auto_size"] = self.auto_size.state_dict()
         return self.forms.set_aside(state)
 
     def load_weights(self, saved: Mapping[str, Any]) -> None:
@@ -118,6 +121,8 @@ class RunState:
         self.update.load_state_dict({**loop, **loop["updater"]})
         self.attributes.load_state_dict(saved["rank"].get("attributes", {}))
         self.held.load_state_dict(saved["rank"].get("held", {}))
+        if self.auto_size is not None:
+            self.auto_size.load_state_dict(saved["rank"].get("auto_size", {}))
         self.feed.load_state_dict(decode(saved["rank"]["data"], owner=self.data))
         if self.sampling is not None and "sampler" in saved:
             self.sampling.load_state_dict(decode(saved["sampler"]))

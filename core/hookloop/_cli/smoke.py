@@ -111,9 +111,8 @@ class SmokeTest:
 def _shortened(config: Config) -> Iterator[str]:
     """The run's length stays, so that the schedule and all checks against it are the real ones."""
     train, evaluation = config.train, config.eval
-    samples = max(
-        _LEAST_SAMPLES, evaluation.batch_size or train.micro_batch_size or train.batch_size
-    )
+    micro_size = None if train.micro_batch_size == "auto" else train.micro_batch_size
+    samples = max(_LEAST_SAMPLES, evaluation.batch_size or micro_size or train.batch_size)
     yield f"eval.max_samples={min(samples, evaluation.max_samples or samples)}"
     yield f"eval.max_test_samples={min(samples, evaluation.max_test_samples or samples)}"
     yield "train.log_every=1"

@@ -19,6 +19,11 @@ def _device_name(_options: object, _field: object, value: str) -> None:
         raise ValueError(f"'{value}' is no device. Write one such as auto, cpu, cuda or cuda:1.")
 
 
+def _size(_options: object, _field: object, value: object) -> None:
+    if isinstance(value, int) and value < 1:
+        raise ValueError(f"must be 1 or more, not {value}.")
+
+
 def _interval(_options: object, _field: object, value: object) -> None:
     if isinstance(value, int) and value < 1:
         raise ValueError(
@@ -64,10 +69,10 @@ class TrainOptions:
     """Samples in the first step, from which the size rises linearly to `batch_size`."""
     ramp_steps: int | None = attrs.field(default=None, validator=optional(ge(1)))
     """The steps that this rise takes. The step after them has the whole `batch_size`."""
-    micro_batch_size: int | None = attrs.field(
-        default=None, validator=optional(ge(1)), metadata=_NO_MATHS
+    micro_batch_size: int | Literal["auto"] | None = attrs.field(
+        default=None, validator=_size, metadata=_NO_MATHS
     )
-    """Samples in one forward pass. It need not divide `batch_size`. Default: the whole step."""
+    """Samples in one forward pass, or `auto` to shrink them as memory demands. Default: all."""
     accumulate: int = attrs.field(default=1, validator=ge(1))
     """Batches in one step, for a loader of your own only."""
     shuffle: bool = True

@@ -10,7 +10,7 @@ from hookloop._data.checks import DataChecks
 from hookloop._data.counting import Before, Count
 from hookloop._data.hidden_state import HiddenState
 from hookloop._data.nested import fingerprint, to_device
-from hookloop._data.source import Cursor, LoadedBatch, Source
+from hookloop._data.source import Cursor, LoadedBatch, Resizable, Source
 from hookloop._data.staleness import StalenessCheck
 from hookloop._data.transfer import Transfer
 from hookloop._distributed.topology import Topology
@@ -64,6 +64,10 @@ class Feed:
         self._following: Any = None
         """The next step's first batch, where the source has read it already."""
         self._padding: Any = None
+        self._padding_size = 0
+        self._epoch = 0
+        self._must_share = False
+        """Whether the ranks have yet to compare their first batches, and choose their padding."""
         self._passes_left = 0
         """The forward passes that lock step still asks of this rank in the step."""
 
@@ -91,8 +95,8 @@ class Feed:
 
     def begin_step(self, epoch: int) -> None:
         self._latest = self._following = None
-        is_first = self._batches is None
         if self._batches is None:
+            self._epoch, self._must_share = epoch, self._topology.size > 1
             self._note_hidden_state()
             self._batches = self.source.batches(epoch, self.cursor)
             if self._staleness is not None and self._staleness.pending:
@@ -101,14 +105,15 @@ class Feed:
             self.has_own_batch = True
             return
         # One rank among several may have no share of the step, and only reading shows that.
-        if self.has_data and (is_first or self.source.passes(self.cursor)[0] == 0):
+        if self.has_data and (self._must_share or self.source.passes(self.cursor)[0] == 0):
             self._read_ahead = self._next()
             if self._read_ahead is None:
                 self.cursor, self.has_data = {}, False
             elif self._read_ahead.samples == 0:
                 self._latest, self._read_ahead = self._read_ahead, None
-        if is_first:
+        if self._must_share:
             self._share_first_batch(starts_run=epoch == 0 and not self.cursor)
+            self._must_share = False
         if self._lock_step:  # Only after the first read does the data have this epoch's length.
             self._passes_left = self.source.passes(self.cursor)[1]
         self.has_own_batch = self.has_data and self._latest is None
@@ -131,6 +136,8 @@ class Feed:
         if self._lock_step:
             on_host = to_device(mine, torch.device("cpu"))
             self._padding = self._topology.broadcast(on_host, having[0])
+            if isinstance(self.source, Resizable):
+                self._padding_size = self.source.largest_batch(self.cursor)
         if starts_run:
             self._checks.compare_ranks([marks[rank] for rank in having])
 
@@ -185,6 +192,25 @@ class Feed:
             f"the '{self.split}' data gave no batch. If it has given some before, it is an "
             "iterator, good for one pass only: return something that can be iterated again."
         )
+
+    @property
+    def can_repeat_step(self) -> bool:
+        """It cannot while ranks in lock step are on their way to sharing their first batches."""
+        source, is_sharing = self.source, self._lock_step and self._must_share
+        return isinstance(source, Resizable) and source.can_repeat and not is_sharing
+
+    def largest_batch(self) -> int:
+        """The most samples that any rank has in one batch of the step, padding included."""
+        assert isinstance(self.source, Resizable)
+        return max(self.source.largest_batch(self.cursor), self._padding_size)
+
+    def repeat_step(self) -> None:
+        """Has the next `begin_step` begin the same step again, in the source's present size."""
+        assert isinstance(self.source, Resizable)
+        self.close()
+        self._latest = self._following = self._before_wrappers = None
+        self._batches = self.source.again(self._epoch, self.cursor)
+        self._must_share |= self._lock_step  # The padding must shrink too.
 
     def finish_step(self) -> None:
         """Moves the cursor past the step."""

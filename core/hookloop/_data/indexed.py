@@ -101,6 +101,7 @@ class Indexed:
 
     shards_itself = False
     readers = 0
+    can_repeat = True
 
     def __init__(
         self,
@@ -144,6 +145,14 @@ class Indexed:
         mine, most = (math.ceil(len(share) / batching.batch_size) for share in shares)
         return mine, most
 
+    def largest_batch(self, cursor: Cursor) -> int:
+        batching = self.batching
+        samples = min(batching.size_at(batching.steps_done()), self._samples_left(cursor))
+        return min(batching.batch_size, len(batching.share(samples, rank=0)))
+
+    def resize(self, batch_size: int) -> None:
+        self.batching = self.batching.shrunk_to(batch_size)
+
     def _samples_left(self, cursor: Cursor) -> int:
         return self._length - int(cursor.get("sample", 0))
 
@@ -160,10 +169,12 @@ class Indexed:
             self.sampled = self.sampled[self.sampled < len(self._dataset)]
 
     def batches(self, epoch: int, cursor: Cursor) -> Generator[LoadedBatch, None, None]:
-        batching = self.batching
         self.set_epoch(epoch)
-        generators = self.contents.generators()
-        generators.restore(cursor.get("generators", {}))
+        self.contents.generators().restore(cursor.get("generators", {}))
+        yield from self.again(epoch, cursor)
+
+    def again(self, epoch: int, cursor: Cursor) -> Generator[LoadedBatch, None, None]:
+        batching, generators = self.batching, self.contents.generators()
         saves_generators = bool(generators) and batching.resumable and not batching.workers
         plan, ahead = itertools.tee(_in_bursts(self._plan(epoch, cursor)))
         requests = (request for request, _ in ahead)

@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 from hookloop.kit import children, count_samples, leaves, map_leaves, with_children
 from hookloop.kit._counting import split_into_columns
 
-__all__ = ["collate", "count_samples", "fingerprint", "map_tensors", "to_device"]
+__all__ = ["collate", "copy_of", "count_samples", "fingerprint", "map_tensors", "to_device"]
 
 Move = Callable[[Tensor], Tensor]
 
@@ -70,6 +70,17 @@ def _split_unless_it_moves_itself(value: Any) -> dict[Any, Any] | None:
     if not isinstance(value, (dict, MutableMapping)) and callable(getattr(value, "to", None)):
         return None
     return children(value)
+
+
+def copy_of(value: Any) -> Any:
+    """Code may pop the copy's fields or write to its tensors, and `value` stays as it is."""
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.clone()
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return map_leaves(copy, value)
 
 
 def fingerprint(batch: object) -> int:

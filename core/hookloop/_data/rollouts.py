@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable, Generator, Mapping, Sized
 from typing import Any
 
+import attrs
 import numpy as np
 import torch
 from torch import Tensor
 
 from hookloop._data.contents import Contents
 from hookloop._data.counting import Counted, collate_and_count, count_collated, is_default
+from hookloop._data.nested import copy_of
 from hookloop._data.source import Batching, Cursor, LoadedBatch
 from hookloop._distributed.topology import Topology
 from hookloop.kit import children, with_children
@@ -26,6 +28,7 @@ class Rollouts:
     shards_itself = False
     readers = 0
     data = None
+    can_repeat = True
 
     def __init__(
         self,
@@ -41,26 +44,34 @@ class Rollouts:
         self.contents = contents
         self._roll_out = roll_out
         self._collate = collate
-        self._batching = batching
+        self.batching = batching
         self._topology = topology
-        self._micro_batch_size = micro_batch_size
+        self._size = micro_batch_size
+        self._kept: Any = None
+        """The step's rollout, if it may have to be cut again."""
+        self._most_samples = 0
+        """The most that any rank has in the step."""
         self._waiting: list[LoadedBatch] = []
         self._passes = 0, 0
 
     def make_step(self) -> None:
         """Makes the step's batches. The ranks may get different numbers of samples."""
-        batching = self._batching
+        batching, self._kept = self.batching, None
         rollout = self._roll_out(len(batching.share(batching.size_at(batching.steps_done()))))
-        fields = _fields_of(rollout)
-        samples = len(rollout) if fields is None else len(next(iter(fields.values()), ()))
-        size = self._micro_batch_size or max(samples, 1)
-        mine = math.ceil(samples / size)
-        self._passes = mine, self._topology.maximum([mine])[0]
-        if self._passes[1] == 0:
+        self._most_samples = self._topology.maximum([_count(rollout, _fields_of(rollout))])[0]
+        if self._most_samples == 0:
             raise RuntimeError(
                 "build_rollout returned no sample on any rank. A step needs at least one, to "
                 "which compute_loss can give no weight by returning Mean(0.0, 0)."
             )
+        self._kept = rollout if self.batching.may_shrink else None
+        self._cut(rollout)
+
+    def _cut(self, rollout: Any) -> None:
+        rollout = copy_of(rollout) if self.batching.may_shrink else rollout
+        fields, size = _fields_of(rollout), self.largest_batch({})
+        samples = _count(rollout, fields)
+        self._passes = math.ceil(samples / size), math.ceil(self._most_samples / size)
         self._waiting = [
             self._batch(rollout, fields, start, min(start + size, samples), samples)
             for start in range(0, samples, size)
@@ -82,8 +93,22 @@ class Rollouts:
     def batches(self, epoch: int, cursor: Cursor) -> Generator[LoadedBatch, None, None]:
         if not self._waiting:  # The pass that shapes lazy modules comes before any step.
             self.make_step()
+        yield from self._hand_out()
+
+    def _hand_out(self) -> Generator[LoadedBatch, None, None]:
         while self._waiting:
             yield self._waiting.pop(0)
+
+    def largest_batch(self, cursor: Cursor) -> int:
+        return min(self._size or self._most_samples, self._most_samples)
+
+    def resize(self, batch_size: int) -> None:
+        self._size, self.batching = batch_size, attrs.evolve(self.batching, batch_size=batch_size)
+
+    def again(self, epoch: int, cursor: Cursor) -> Generator[LoadedBatch, None, None]:
+        self._waiting = []
+        self._cut(self._kept)
+        return self._hand_out()
 
     def passes(self, cursor: Cursor) -> tuple[int, int]:
         return self._passes
@@ -99,6 +124,10 @@ class Rollouts:
 
     def set_epoch(self, epoch: int) -> None:
         pass
+
+
+def _count(rollout: Any, fields: Mapping[Any, Any] | None) -> int:
+    return len(rollout) if fields is None else len(next(iter(fields.values()), ()))
 
 
 def _fields_of(rollout: Any) -> dict[Any, Any] | None:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Generator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import attrs
 
@@ -41,6 +41,8 @@ class Batching:
     step_size: int
     """Over all ranks."""
     batch_size: int
+    may_shrink: bool = False
+    """Whether `batch_size` is only where the search for a size that fits begins."""
     ramp: Ramp | None = None
     """What makes the first steps smaller than `step_size`."""
     accumulate: int = 1
@@ -85,6 +87,9 @@ class Batching:
         rank = self.rank if rank is None else rank
         return range(*(-(-samples * edge // self.world_size) for edge in (rank, rank + 1)))
 
+    def shrunk_to(self, batch_size: int) -> "Batching":
+        return attrs.evolve(self, batch_size=min(batch_size, self.batch_size))
+
     def seed_at(self, *position: int) -> int:
         return derive_seed(self.seed, f"data {self.split}", *position)
 
@@ -118,6 +123,23 @@ class Source(Protocol):
 
     def batches(self, epoch: int, cursor: Cursor) -> Generator[LoadedBatch, None, None]:
         """Sets the epoch, and gives its batches from `cursor` on."""
+
+
+@runtime_checkable
+class Resizable(Protocol):
+    """A source that can give a step's samples again, in smaller batches."""
+
+    batching: Batching
+    can_repeat: bool
+
+    def largest_batch(self, cursor: Cursor) -> int:
+        """The most samples that a batch of the step at `cursor` has, on any rank."""
+
+    def resize(self, batch_size: int) -> None:
+        """The size holds from the next call of `batches` or `again`."""
+
+    def again(self, epoch: int, cursor: Cursor) -> Generator[LoadedBatch, None, None]:
+        """Gives the batches from `cursor` on, where the epoch is under way."""
 
 
 def snapshot_of(data: Any, generators: Generators) -> Cursor:

@@ -22,6 +22,7 @@ from hookloop._data.contents import Contents
 from hookloop._data.indexed import Indexed
 from hookloop._data.loader import Loader, visits_each_sample
 from hookloop._data.ramp import Ramp
+from hookloop._data.resizable_stream import ResizableStream
 from hookloop._data.rollouts import Rollouts
 from hookloop._data.source import Batching, Source
 from hookloop._data.stream import Stream
@@ -50,7 +51,8 @@ def build_sources(
     """
     train = config.train
     share = math.ceil(train.batch_size / topology.data_size)
-    batch_size = min(train.micro_batch_size or share, share)
+    micro_size = None if train.micro_batch_size == "auto" else train.micro_batch_size
+    batch_size = min(micro_size or share, share)
     eval_size = config.eval.batch_size or batch_size
     evaluation = Batching(
         split="",
@@ -58,6 +60,7 @@ def build_sources(
         step_size=eval_size * topology.data_size,
         batch_size=eval_size,
         workers=train.workers,
+        may_shrink=train.micro_batch_size == "auto",
         pin_memory=pin_memory,
         rank=topology.data_rank,
         world_size=topology.data_size,
@@ -77,9 +80,9 @@ def build_sources(
     if roll_out is not None:
         _check_rollouts(config, has_dataset="train" in datasets, has_sampler=has_sampler)
         collate = hooks.build_collate(split="train") or nested.collate
-        contents, size = Contents({"collate": collate}, stateful), train.micro_batch_size
+        contents = Contents({"collate": collate}, stateful)
         sources["train"] = Rollouts(
-            roll_out, collate, training, contents, topology, micro_batch_size=size
+            roll_out, collate, training, contents, topology, micro_batch_size=micro_size
         )
     elif "train" not in datasets:  # The launch does not train.
         sources["train"] = Indexed((), nested.collate, training, Contents({}, ()))
@@ -158,7 +161,9 @@ def _source(hooks: Hooks, dataset: Any, batching: Batching, stateful: Collection
             )
         if split == "train":
             _say_limits("a stream, so it shuffles and shards itself", dataset)
-        return Stream(dataset, collate, batching, contents)
+        return (ResizableStream if batching.may_shrink else Stream)(
+            dataset, collate, batching, contents
+        )
 
     loader = dataset if loader is None else loader
     if split == "predict" and visits_each_sample(loader):
@@ -175,6 +180,11 @@ def _source(hooks: Hooks, dataset: Any, batching: Batching, stateful: Collection
         raise ConfigError(
             "train.start_batch_size cannot resize the batches of a loader of your own. Give "
             "hookloop the dataset, or leave the ramp out."
+        )
+    if split == "train" and batching.may_shrink:
+        raise ConfigError(
+            "train.micro_batch_size: 'auto' cannot resize the batches of a loader of your own. "
+            "Give hookloop the dataset, or size the loader's batches and set train.accumulate."
         )
     if split == "train":
         batches = f"{batching.accumulate} batch{'es' if batching.accumulate > 1 else ''} a step"

@@ -16,16 +16,19 @@ from hookloop._data.randomness import seed_host
 from hookloop._data.source import Batching, Cursor, LoadedBatch, announce_epoch, snapshot_of
 from hookloop._data.workers import in_workers, iterate
 
+Collated = tuple[Any, int, Count | None]
+"""A batch, the number of samples that it was made of, and what else is known of its size."""
 
-class _Share(NamedTuple):
+
+class Share(NamedTuple):
     """One step's samples, from one reader: a worker, or the loop's own process."""
 
-    batches: list[tuple[Any, int, Count | None]]
+    batches: list[Collated]
     reader: int
     progress: Cursor
 
 
-class _Reader(IterableDataset[_Share | None]):
+class Reader(IterableDataset[Share | None]):
     """Reads the stream a step at a time, in a worker or in the loop's process."""
 
     def __init__(self, stream: "Stream", epoch: int, cursor: Cursor) -> None:
@@ -36,7 +39,7 @@ class _Reader(IterableDataset[_Share | None]):
         self._first_step = stream.batching.steps_done() - in_epoch
         """The step with which the epoch began."""
 
-    def __iter__(self) -> Iterator[_Share | None]:
+    def __iter__(self) -> Iterator[Share | None]:
         stream, batching = self._stream, self._stream.batching
         worker = get_worker_info()
         reader = worker.id if worker else 0
@@ -52,7 +55,7 @@ class _Reader(IterableDataset[_Share | None]):
         generators, states = stream.contents.generators(), progress.get("generators")
         samples = _resumed(stream.dataset, generators, states) if states else iter(stream.dataset)
         for step in itertools.count(done if "state" in progress else 0):
-            seed_host(batching.seed_at(self._epoch, batching.rank, reader, step))
+            seed_host(seed := batching.seed_at(self._epoch, batching.rank, reader, step))
             in_run = self._first_step + step * max(batching.workers, 1) + reader  # They take turns.
             share = len(batching.share(batching.size_at(in_run)))
             taken = list(itertools.islice(samples, share))
@@ -60,11 +63,9 @@ class _Reader(IterableDataset[_Share | None]):
             if not taken or (dry and batching.drop_last):
                 return
             if step >= done:  # the steps before are replayed, for a stream that has no state
-                size = batching.batch_size
-                parts = [taken[start : start + size] for start in range(0, len(taken), size)]
-                batches = [stream.batch_of(part) for part in parts]
+                batches = stream.batches_of(taken, seed)
                 place = {"steps": step + 1, "dry": dry, **stream.snapshot(generators)}
-                yield _Share(batches, reader, place)
+                yield Share(batches, reader, place)
             if dry:
                 return
 
@@ -110,7 +111,12 @@ class Stream:
     def fixed_facts(self) -> dict[str, Any]:
         return {"the training stream's workers": self.batching.workers}
 
-    def batch_of(self, samples: list[Any]) -> tuple[Any, int, Count | None]:
+    def batches_of(self, samples: list[Any], seed: int) -> list[Collated]:
+        """`seed` is the step's, whose draws go on in the collate function."""
+        size = self.batching.batch_size
+        return [self._batch_of(samples[at : at + size]) for at in range(0, len(samples), size)]
+
+    def _batch_of(self, samples: list[Any]) -> Collated:
         asked = len(samples)
         if is_default(self._collate):
             return self._collate(samples), asked, None
@@ -129,13 +135,15 @@ class Stream:
         announce_epoch(epoch, self.dataset)
 
     def batches(self, epoch: int, cursor: Cursor) -> Generator[LoadedBatch, None, None]:
-        batching = self.batching
         self.set_epoch(epoch)
-        reader = _Reader(self, epoch, cursor)
-        with closing(iterate(in_workers(reader, batching) if batching.workers else reader)) as read:
-            yield from self._cut(filter(None, read), cursor)
+        yield from self.read(epoch, cursor)
 
-    def _cut(self, shares: Iterator[_Share], cursor: Cursor) -> Iterator[LoadedBatch]:
+    def read(self, epoch: int, cursor: Cursor) -> Generator[LoadedBatch, None, None]:
+        batching, reader = self.batching, Reader(self, epoch, cursor)
+        with closing(iterate(in_workers(reader, batching) if batching.workers else reader)) as read:
+            yield from self.cut(filter(None, read), cursor)
+
+    def cut(self, shares: Iterator[Share], cursor: Cursor) -> Generator[LoadedBatch, None, None]:
         workers, readers = self.batching.workers, cursor.get("readers", {})
         ahead = next(shares, None)
         while (share := ahead) is not None:

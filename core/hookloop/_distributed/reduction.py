@@ -65,13 +65,19 @@ class Reduction:
                 "for it in each pass. Return its loss, NaN or not, in Mean(loss, 0)."
             )
         hooks = [leaf.register_hook(torch.zeros_like) for leaf in leaves_of(loss)]
-        torch.autograd.backward(loss)
-        for hook in hooks:
-            hook.remove()
+        try:
+            torch.autograd.backward(loss)
+        finally:  # A pass that runs out of memory may be tried again.
+            for hook in hooks:
+                hook.remove()
 
     def note_backward(self, loss: Tensor, weight: Tensor | float) -> None:
         """Core is about to send `loss` backward, times its weight."""
         self.tally.add(loss, weight)
+
+    def forget_batches(self) -> None:
+        """The update begins again, before anything has been summed over the ranks."""
+        self.tally.clear()
 
     def finish(self, parameters: Sequence[Tensor], norm: Callable[[bool], Tensor]) -> Tensor:
         """The gradients' norm, followed by the tally of all ranks."""
@@ -141,6 +147,10 @@ class DataParallel(Reduction):
     def note_backward(self, loss: Tensor, weight: Tensor | float) -> None:
         super().note_backward(loss, weight)
         self._last_loss = loss
+
+    def forget_batches(self) -> None:
+        super().forget_batches()
+        self._last_loss = None
 
     def _reduce_bucket(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         buffer = sent = bucket.buffer()

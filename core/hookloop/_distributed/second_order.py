@@ -33,9 +33,12 @@ def allowing_second_order(modules: Sequence[Any]) -> Iterator[None]:
     with ExitStack() as hooks:
         for module in modules:
             hooks.enter_context(module.register_forward_hook(watch))
-        yield
+        try:
+            yield
+        finally:  # A pass that runs out of memory may be tried again.
+            for module in held:
+                _set_resharding(module, True)
     for module in held:
-        _set_resharding(module, True)
         module.reshard()
 
 

@@ -14,12 +14,14 @@ from hookloop._data.source import Source
 from hookloop._distributed.reduction import Reduction, reduction_for
 from hookloop._distributed.sparse import refuse_sharded_sparse
 from hookloop._distributed.wrapping import shards_model
+from hookloop._launch.build_auto_size import build_auto_size
 from hookloop._launch.build_data import DataBuilder
 from hookloop._launch.build_updates import build_updates
 from hookloop._launch.defaults import LoopDefaults
 from hookloop._launch.dry_pass import DryPass
 from hookloop._launch.recipe import Recipe
 from hookloop._launch.tf32 import hint_at_tf32, set_tf32
+from hookloop._loop.auto_size import AutoSize
 from hookloop._loop.batches import Batches
 from hookloop._loop.evaluation import Evaluator
 from hookloop._loop.events import Events, places_to_seed
@@ -64,6 +66,7 @@ class Job:
     held: HeldObjects
     evaluator: Evaluator
     predictor: Predictor | None
+    auto_size: AutoSize | None
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -113,6 +116,7 @@ class Builder:
 
         lock_step = reduction is not None and (reduction.lock_step or manual)
         feeds = data.feeds(sources, model, lock_step=lock_step)
+        auto_size = build_auto_size(self._recipe, own, hooks, wrapped, feeds, lock_step=lock_step)
         for feed in feeds.values():
             self._at_end(feed.close)
         seeded = places_to_seed(
@@ -145,8 +149,9 @@ class Builder:
             metrics=own.metrics,
             rows=own.rows,
             footprint=footprint,
+            auto_size=auto_size,
         )
-        predictor = self._predictor(model, feeds.get("predict"), batches, forward)
+        predictor = self._predictor(model, feeds.get("predict"), batches, forward, auto_size)
         defaults = LoopDefaults(
             feeds=feeds,
             evaluator=predictor or evaluator,
@@ -172,10 +177,16 @@ class Builder:
             held=self._held(model, sources, updates.rates),
             evaluator=evaluator,
             predictor=predictor,
+            auto_size=auto_size,
         )
 
     def _predictor(
-        self, model: nn.Module, feed: Feed | None, batches: Batches, forward: Forward
+        self,
+        model: nn.Module,
+        feed: Feed | None,
+        batches: Batches,
+        forward: Forward,
+        auto_size: AutoSize | None,
     ) -> Predictor | None:
         if feed is None:
             return None
@@ -189,6 +200,7 @@ class Builder:
             activity=self._owners.activity,
             metrics=self._owners.metrics,
             topology=self._owners.topology,
+            auto_size=auto_size,
         )
 
     def _model(self) -> nn.Module:

@@ -19,7 +19,7 @@ from hookloop._config.problems import ConfigError
 from hookloop._config.schema import TrainOptions
 from hookloop._data.nested import to_device
 from hookloop._data.randomness import Randomness
-from hookloop._data.source import LoadedBatch, Source
+from hookloop._data.source import LoadedBatch, Resizable, Source
 from hookloop._data.transfer import Transfer
 from hookloop._loop.batches import Batch
 from hookloop._loop.forward import Forward
@@ -62,7 +62,8 @@ class DryPass:
         # A recomputation would not repeat the draws that shaping makes, and so get other dropout.
         names = options.activation_checkpointing
         recomputed = of_classes(model, names, "train.activation_checkpointing")
-        if self._owners.topology.size > 1 or any(map(lazy_modules, recomputed)):
+        may_retry = options.micro_batch_size == "auto"  # A retry cannot unshape a module.
+        if self._owners.topology.size > 1 or may_retry or any(map(lazy_modules, recomputed)):
             self._run()
         if self._owners.topology.size > 1 and (left := lazy_modules(model)):
             raise ConfigError(
@@ -101,7 +102,11 @@ class DryPass:
     def _first_batch(self) -> Any:
         """Every rank uses the batch of the first rank that has one, to reach the same modules."""
         topology = self._owners.topology
-        with closing(_stand_in(self._source).batches(0, {})) as batches:
+        source = _stand_in(self._source)
+        if self._options.micro_batch_size == "auto" and isinstance(source, Resizable):
+            source = copy.copy(source)
+            source.resize(2)  # The whole step may not fit, and batch norm needs two samples.
+        with closing(source.batches(0, {})) as batches:
             first: LoadedBatch | None = next(batches, None)
         having = topology.gather(first is not None and first.samples != 0)
         if not any(having):

@@ -28,6 +28,7 @@ from hookloop._loop.manual_step import ManualStep
 from hookloop._loop.owners import Owners
 from hookloop._loop.prefetch import Prefetch
 from hookloop._loop.rescue import Rescue
+from hookloop._loop.retried_update import RetriedUpdate
 from hookloop._loop.row_writer import RowWriter
 from hookloop._loop.saver import Saver
 from hookloop._loop.step import Step
@@ -35,6 +36,7 @@ from hookloop._loop.step_batches import StepBatches
 from hookloop._loop.token_budget import TokenBudget
 from hookloop._loop.train_step import TrainStep
 from hookloop._loop.transaction import Transaction
+from hookloop._model.buffers import Buffers
 from hookloop._optim.manual import ManualGradients
 from hookloop._optim.stepping import takes_closure
 
@@ -75,6 +77,7 @@ class Wiring:
             plugins=PluginStates(recipe.registry, job.model),
             attributes=job.attributes,
             held=job.held,
+            auto_size=job.auto_size,
             model=ModelState(job.model, frozen),
             optimizers=[OptimizerState(job.model, schedule, outside) for schedule in schedules],
             gradients=KeptGradients(job.model) if recipe.registry.optimizes_manually else None,
@@ -120,6 +123,7 @@ class Wiring:
             events=job.events,
             position=position,
             activity=activity,
+            auto_size=job.auto_size,
         )
         loop = Loop(
             config=self._recipe.config,
@@ -189,6 +193,7 @@ class Wiring:
             budget=TokenBudget(own.position, own.metrics, own.topology, job.updates.result),
             closure=closure,
             prefetch=self._prefetch(),
+            retried=self._retried_update(batches),
         )
         source = job.feeds["train"].source
         train_step = TrainStep(
@@ -235,6 +240,17 @@ class Wiring:
             return None
         return Prefetch(
             feed, recipe.config, recipe.registry, own.position, own.activity, self._randomness
+        )
+
+    def _retried_update(self, batches: StepBatches) -> RetriedUpdate | None:
+        job = self._job
+        if job.auto_size is None:
+            return None
+        return RetriedUpdate(
+            auto_size=job.auto_size,
+            feed=job.feeds["train"],
+            batches=batches,
+            buffers=Buffers(job.model),
         )
 
     def _length_check(self) -> LengthCheck:

@@ -27,6 +27,7 @@ _UNEQUAL = {
         "ranks learn of a save's end at different steps. Use on_step_end",
     ),
     "predict_batch": "ranks can have different numbers of batches. Return the values instead",
+    "on_retry": "one rank may run out of memory alone. Use on_step_end",
     "on_media": "one rank may fire it alone. Combine the values before firing it",
 }
 """The hooks that ranks fire unequally often, each with the reason and the fix."""

@@ -12,6 +12,7 @@ from torch import nn
 from hookloop._data.feed import Feed
 from hookloop._data.randomness import Randomness
 from hookloop._loop.activity import Activity
+from hookloop._loop.auto_size import AutoSize
 from hookloop._loop.batches import Batches
 from hookloop._loop.events import Events
 from hookloop._loop.footprint import Footprint
@@ -45,6 +46,7 @@ class Evaluator:
     _metrics: Metrics
     _rows: Rows
     _footprint: Footprint
+    _auto_size: AutoSize | None
 
     def evaluate_all(self, kind: str) -> bool:
         """Scores the splits of "val" or "test" that this step lacks. False after a pause."""
@@ -103,10 +105,10 @@ class Evaluator:
     def _score(self, feed: Feed) -> bool:
         """Goes through the split, in steps of one batch a rank. False if a pause cut that short."""
         for number in itertools.count():
-            for batch in self._batches.of_step(feed, number):
-                self._events.fire_for(batch, "on_eval_batch_start")
-                self._forward(batch)
-                self._events.fire_for(batch, "on_eval_batch_end")
+            if self._auto_size is None:
+                self._score_step(feed, number)
+            else:
+                self._auto_size.fit_evaluation(feed, number, self._score_step)
             self._metrics.commit()
             feed.finish_step()
             any_left = self._requests.agree(has_data=feed.has_data)
@@ -114,3 +116,9 @@ class Evaluator:
                 break
         feed.rewind()
         return not any_left
+
+    def _score_step(self, feed: Feed, first_number: int) -> None:
+        for batch in self._batches.of_step(feed, first_number):
+            self._events.fire_for(batch, "on_eval_batch_start")
+            self._forward(batch)
+            self._events.fire_for(batch, "on_eval_batch_end")

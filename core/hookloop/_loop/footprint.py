@@ -13,7 +13,14 @@ from hookloop._model.modules import tensors_of
 from hookloop._plugins.registry import Registry
 
 BEFORE_FORWARD = ("on_step_start", "build_rollout", "train_step", "fetch_batch")
-BEFORE_UPDATE = ("on_batch_start", "compute_loss", "backward", "on_batch_end", "on_gradients")
+BEFORE_UPDATE = (
+    "on_batch_start",
+    "compute_loss",
+    "backward",
+    "on_batch_end",
+    "on_retry",
+    "on_gradients",
+)
 
 _TRIAL_STEPS = 2
 _MEASURABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

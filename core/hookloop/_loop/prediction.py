@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hookloop._data.feed import Feed
 from hookloop._distributed.topology import Topology
 from hookloop._loop.activity import Activity
+from hookloop._loop.auto_size import AutoSize
 from hookloop._loop.batches import Batch, Batches
 from hookloop._loop.forward import Forward
 from hookloop._metrics.collected import detached
@@ -45,6 +46,7 @@ class Predictor:
         activity: Activity,
         metrics: Metrics,
         topology: Topology,
+        auto_size: AutoSize | None,
     ) -> None:
         self._model = model
         self._feed = feed
@@ -54,6 +56,7 @@ class Predictor:
         self._activity = activity
         self._metrics = metrics
         self._topology = topology
+        self._auto_size = auto_size
         self._items: list[Any] = []
         self._steps = self._samples = 0
         self._any_left = True
@@ -91,15 +94,23 @@ class Predictor:
                     break
 
     def _step(self) -> None:
-        feed, mine = self._feed, []
-        for batch in self._batches.of_step(feed, self._steps):
-            result = self._forward.predict(batch)
-            if not batch.is_padding:
-                mine += self._checked(items_of(result), batch)
+        feed = self._feed
+        if self._auto_size is None:
+            mine = self._items_of_step(feed, self._steps)
+        else:
+            mine = self._auto_size.fit_evaluation(feed, self._steps, self._items_of_step)
         feed.finish_step()
         items, has_data = zip(*self._topology.gather((mine, feed.has_data)), strict=True)
         self._items += itertools.chain.from_iterable(items)
         self._steps, self._any_left = self._steps + 1, any(has_data)
+
+    def _items_of_step(self, feed: Feed, first_number: int) -> list[Any]:
+        items = []
+        for batch in self._batches.of_step(feed, first_number):
+            result = self._forward.predict(batch)
+            if not batch.is_padding:
+                items += self._checked(items_of(result), batch)
+        return items
 
     def _checked(self, items: list[Any], batch: Batch) -> list[Any]:
         """A loader's batch may have more rows than samples, so its count proves nothing."""

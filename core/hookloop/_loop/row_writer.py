@@ -6,6 +6,7 @@ from types import MappingProxyType
 import attrs
 
 from hookloop._loop.activity import Activity
+from hookloop._loop.auto_size import AutoSize
 from hookloop._loop.events import Events
 from hookloop._loop.position import Position
 from hookloop._metrics.metrics import Metrics
@@ -26,6 +27,7 @@ class RowWriter:
     _events: Events
     _position: Position
     _activity: Activity
+    _auto_size: AutoSize | None
 
     @property
     def has_written(self) -> bool:
@@ -58,4 +60,6 @@ class RowWriter:
     def _core_metrics(self) -> dict[str, float]:
         found = {"epoch": self._position.epoch, **self._rates.used}
         found |= {f"count/{name}": total for name, total in self._metrics.counted().items()}
+        if self._auto_size is not None:
+            found["train/micro_batch_size"] = self._auto_size.smallest_in_training()
         return {name: float(value) for name, value in found.items()}

@@ -11,6 +11,7 @@ from hookloop._loop.forward import Forward
 from hookloop._loop.position import Position
 from hookloop._loop.prefetch import Prefetch
 from hookloop._loop.requests import Requests
+from hookloop._loop.retried_update import RetriedUpdate
 from hookloop._loop.step_batches import StepBatches
 from hookloop._loop.token_budget import TokenBudget
 from hookloop._optim.update import Update
@@ -33,13 +34,18 @@ class Step:
     _closure: Closure
     _prefetch: Prefetch | None
     """The CPU has none, as it has no wait in which to load."""
+    _retried: RetriedUpdate | None
+    """What goes over the batches under `train.micro_batch_size: auto`."""
 
     def update(self, name: str | None = None) -> float | None:
         """Trains the optimizer of that name, or all, on the step's batches. Returns the loss."""
         requests, activity = self._requests, self._activity
         update = self._updates.begin(name)
-        for batch in self._batches.of_update():
-            self._accumulate(update, batch)
+        if self._retried is None:
+            for batch in self._batches.of_update():
+                self._accumulate(update, batch)
+        else:
+            self._retried.accumulate(update, self._accumulate)
         if self._prefetch is not None:
             self._prefetch()
         update.reduce()  # The parameters now hold the gradient of the weighted mean loss.

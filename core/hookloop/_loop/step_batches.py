@@ -61,7 +61,15 @@ class StepBatches:
             return self._for_later_update(self._fetched)
         self._fetched = []
         fetching = self._batches.of_step(self._feed)
+        if self._activity.updates:
+            return self._fetched_again(fetching, self._fetched)
         return self._keeping(fetching, self._fetched) if self._several_updates else fetching
+
+    def _fetched_again(self, batches: Iterator[Batch], kept: list[_Kept]) -> Iterator[Batch]:
+        """What the wrappers of `fetch_batch` report of these samples has been counted already."""
+        with self._metrics.muted():
+            kept += (_Kept(batch, self._activity.batch_indices) for batch in batches)
+        return self._for_later_update(kept)
 
     def _keeping(self, batches: Iterator[Batch], kept: list[_Kept]) -> Iterator[Batch]:
         for batch in batches:
@@ -80,6 +88,10 @@ class StepBatches:
             self._events.seed("fetch_batch", self._rank, number)
             activity.enter("forward", batch.data)
             yield batch
+
+    def forget(self) -> None:
+        """The feed is about to give the step's samples again, in other batches."""
+        self._fetched, self._of_update = None, []
 
     def keep_for_recompute(self, batch: Batch) -> None:
         if self._deferral.needs(batch.data) or self._recomputes:

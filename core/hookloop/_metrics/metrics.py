@@ -134,6 +134,18 @@ class Metrics:
         for sums in self._all_sums():
             sums.roll_back()
 
+    def undo_point(self) -> Callable[[], None]:
+        """Returns what forgets all that is reported from now on, until the next commit."""
+        parts = [self._objects.undo_point(), *(sums.undo_point() for sums in self._all_sums())]
+        collected = len(self._collecting)
+
+        def undo() -> None:
+            del self._collecting[collected:]
+            for part in parts:
+                part()
+
+        return undo
+
     def take_row(self, *, ends_epoch: bool, written: Container[str]) -> dict[str, float]:
         """Returns the means since the last row, over all ranks.
 

@@ -44,6 +44,8 @@ class MetricObjects:
         self._any_known = False
         self._updated_unseen: set[int] = set()
         """The objects that came into this evaluation with updates of which core has not heard."""
+        self._never_updated: list[Any] | None = None
+        """The objects that no pass has updated so far. They are sought for the first undo point."""
 
     def lend(self, prefix: str) -> None:
         if self._any_known:
@@ -94,6 +96,19 @@ class MetricObjects:
 
     def roll_back(self) -> None:
         self._entries = self._committed
+
+    def undo_point(self) -> Callable[[], None]:
+        entries = self._entries
+        # `lend` puts an object right only once compute_loss has got as far as returning it.
+        held = self._search().values() if self._never_updated is None else self._never_updated
+        self._never_updated = blank = [each for each in held if not metric_state.has_updates(each)]
+
+        def undo() -> None:
+            self._entries = entries
+            for metric in blank:
+                metric.reset()
+
+        return undo
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Weighted sums whose terms stay on the device until somebody asks for the result."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -111,6 +111,15 @@ class Sums:
 
     def roll_back(self) -> None:
         del self._waiting[self._committed :]
+
+    def undo_point(self) -> Callable[[], None]:
+        """Returns what drops the terms that are added from now on, until the next commit."""
+        kept = len(self._waiting) - self._committed
+
+        def undo() -> None:
+            del self._waiting[self._committed + kept :]
+
+        return undo
 
     def read_with(self, kept: Sequence[Tensor | float], vector: Tensor | None) -> list[float]:
         """Returns what `read_all` does, and reads the waiting terms in the same transfer."""

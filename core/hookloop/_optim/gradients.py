@@ -172,6 +172,19 @@ class Gradients:
         for parameter in self.parameters():
             parameter.grad = None
 
+    def undo_point(self) -> Callable[[], None]:
+        """Before an update's first batch: returns what takes back the backward passes to come."""
+        before = {p: p.grad.clone() for p in self.parameters() if p.grad is not None}
+
+        def undo() -> None:
+            self._terms, self._weighted = [], self._reduction is not None
+            if self._reduction is not None:
+                self._reduction.forget_batches()
+            for parameter in (*_parameters_of(self._others), *self.parameters()):
+                parameter.grad = before[parameter].clone() if parameter in before else None
+
+        return undo
+
     def parameters(self) -> list[Tensor]:
         return _parameters_of(self._optimizers)
 

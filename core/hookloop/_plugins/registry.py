@@ -33,7 +33,7 @@ _IN_EVERY_STEP = (
     *("on_eval_batch_start", "on_eval_batch_end"),
 )
 _LATE_HOOKS = (
-    *("train_step", "predict_batch", "build_rollout", "build_sampler"),
+    *("train_step", "predict_batch", "build_rollout", "build_sampler", "on_retry"),
     *("fetch_run", "finish_saving", "store_run", "on_checkpoint_uploaded"),
 )
 """Hooks that came after 0.1.0. A plugin that uses such a name in its own way goes on working."""

@@ -12,6 +12,7 @@ from hookloop.kit._devices import widest_float
 from hookloop.kit._lock import lock_run_folder
 from hookloop.kit._log_file import LogFile
 from hookloop.kit._log_stream import LogStream
+from hookloop.kit._memory import is_out_of_memory
 from hookloop.kit._nested import children, leaves, map_leaves, with_children
 from hookloop.kit._reader import read_config, read_metrics, read_warnings
 from hookloop.kit._shards import is_replica, is_sharded, local_shard
@@ -26,6 +27,7 @@ __all__ = [
     "atomic_replace",
     "children",
     "count_samples",
+    "is_out_of_memory",
     "is_replica",
     "is_sharded",
     "leaves",

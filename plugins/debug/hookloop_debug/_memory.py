@@ -18,18 +18,7 @@ from hookloop_debug._nested import batch_size
 from hookloop_debug._report_files import ReportFiles
 from hookloop_debug._text import error_summary, logger
 
-# Only CUDA's caching allocator has an exception class. Other allocators are known by their
-# messages.
-_WORDS = re.compile(r"DefaultCPUAllocator|out of memory|_ALLOC_FAILED|std::bad_alloc")
 _LONGEST = 5
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return any(
-        isinstance(each, MemoryError | torch.OutOfMemoryError)
-        or (isinstance(each, RuntimeError) and _WORDS.search(str(each)))
-        for each in (error, error.__cause__)
-    )
 
 
 def report(run: Run, error: Exception, phase: str, batch: Any, names: Fields) -> None:

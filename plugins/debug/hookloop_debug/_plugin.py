@@ -9,6 +9,7 @@ import attrs
 from attrs.validators import ge, gt, le, optional
 
 from hookloop import ConfigError, Run, hookimpl
+from hookloop.kit import is_out_of_memory
 from hookloop_debug import _memory
 from hookloop_debug._data import DebugHookSpecs
 from hookloop_debug._fields import Fields
@@ -90,6 +91,13 @@ class Debug:
         if self._reports.batches_due and self._recorder.earlier_updates == 0:
             self._reports.add_batch(batch)
 
+    @hookimpl
+    def on_retry(self, split: str) -> None:
+        if split == "train":
+            self._recorder.forget_batches()
+            if self._recorder.earlier_updates == 0:
+                self._reports.forget_batches()
+
     @hookimpl(tryfirst=True)
     def on_gradients(self, run: Run, update: str | None) -> None:
         """Core has read the loss and the norm, and every rank has the same two numbers."""
@@ -125,7 +133,7 @@ class Debug:
             with suppress(RuntimeError):  # the device may no longer answer
                 self._reports.flush(alone=True)
         in_step = self._training and self._recorder.step == run.step and phase != "data"
-        if _memory.is_out_of_memory(error):
+        if is_out_of_memory(error):
             if in_step and self._recorder.batches:
                 # The recorded batch still has any fields that the task has popped.
                 batch = self._recorder.batches[-1][0]

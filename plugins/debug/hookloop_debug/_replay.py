@@ -13,11 +13,11 @@ from torch.nn.parameter import is_lazy
 
 import hookloop
 from hookloop import ConfigError, Run, Sandbox, hookimpl
+from hookloop.kit import is_out_of_memory
 from hookloop_debug._data import DebugHookSpecs, describe_samples, sample_summary
 from hookloop_debug._explanation import explain_failure, print_lines
 from hookloop_debug._fields import Fields
 from hookloop_debug._incidents import Incident
-from hookloop_debug._memory import is_out_of_memory
 from hookloop_debug._nested import NoRowsError, batch_size, fields
 from hookloop_debug._step_runner import Batch, Failure, StepRunner
 from hookloop_debug._text import error_summary, join_first, step_name

@@ -41,6 +41,12 @@ class ReportWriter:
         self.batches_due -= 1
         self._batches.append((self._run.step + 1, copied(batch), self._run.batch_indices))
 
+    def forget_batches(self) -> None:
+        """The step's batches are about to come again, in another size."""
+        earlier = [entry for entry in self._batches if entry[0] <= self._run.step]
+        self.batches_due += len(self._batches) - len(earlier)
+        self._batches = earlier
+
     def gradients_are_due(self, update: str | None) -> bool:
         """An update that is not made in the step that is due is described the next time it is."""
         step, every = self._run.step + 1, self._options.gradients_every

@@ -88,6 +88,13 @@ class StepRecorder:
         if self._first_batches is not None:
             self._first_batches.append((batch, _field_versions(batch)))
 
+    def forget_batches(self) -> None:
+        """The update begins again, with the buffers as they were."""
+        if self._in_batches:
+            self.batches = []
+            if self._first_batches and self.earlier_updates == 0:
+                self._first_batches = []
+
     def end_batches(self, run: Run, update: str | None) -> None:
         if not self._in_batches:  # This rank had no batch.
             self._begin(run, update)

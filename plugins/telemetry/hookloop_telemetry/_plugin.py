@@ -194,6 +194,10 @@ class Telemetry:
         self._launch.close(self._under_way.eval_batches.pop())
 
     @hookimpl
+    def on_retry(self) -> None:
+        self._launch.abandon_eval_batch()
+
+    @hookimpl
     def on_eval_end(self) -> None:
         self._under_way.scored = True
 

@@ -3,10 +3,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 
 import hookloop
 from hookloop_debug import Debug, replay
+from scarcity import Scarcity
 from support import plugin, train
+from tagging import Tagging
 
 
 def too_much():
@@ -65,3 +68,23 @@ def test_cuda_adds_a_snapshot(report):
     assert json.loads(Path("runs/run/debug/cuda-snapshot-rank-0-step-1.json").read_text())[
         "segments"
     ]
+
+
+def test_a_batch_that_is_tried_again_is_described_once(report):
+    train(Tagging(), Debug(batches=2), Scarcity(2), steps=1, micro_batch_size="auto")
+    assert [line["size"] for line in report("data")] == [2, 2]
+
+
+def test_an_incident_has_only_the_batches_of_the_last_attempt():
+    def compute_loss(run):
+        if 5 in (run.batch_indices or ()):
+            raise MemoryError
+        return (yield)
+
+    hungry = plugin(compute_loss=compute_loss)
+    options = {"steps": 1, "batch_size": 8, "shuffle": False, "micro_batch_size": "auto"}
+    with pytest.raises(MemoryError, match="not even one sample fits"):
+        train(Tagging(), Debug(), hungry, **options)
+    [folder] = Path("runs/run/debug/incidents").iterdir()
+    with safe_open(folder / "rank-0.safetensors", "pt") as stored:
+        assert len(stored.keys()) == 2 * 6  # the tokens and the labels of samples 0 to 5

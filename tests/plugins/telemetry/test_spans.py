@@ -16,7 +16,9 @@ from hookloop_telemetry import Telemetry, _steps
 from hookloop_telemetry._durations import DurationStats
 from hookloop_telemetry._spans import SpanRecorder
 from processes import in_a_process, on_ranks
+from scarcity import Scarcity
 from support import Regression, plugin, rows, scored_by, train, weights
+from tagging import Tagging
 
 EVERY_TWO = {"eval": {"every": 2, "batch_size": 4}}
 
@@ -261,3 +263,12 @@ def test_the_trace_has_a_process_for_each_rank_and_slices_that_nest(written):
             ends.pop()
         assert end <= min(ends, default=end), f"{event} overlaps a slice that does not hold it"
         ends.append(end)
+
+
+def test_a_batch_that_is_tried_again_leaves_no_span_open(written):
+    scarcity = Scarcity(2, "backward"), Scarcity(2, when=lambda run: run.split == "val")
+    config = {"train": {"steps": 2, "batch_size": 4, "micro_batch_size": "auto", "device": "cpu"}}
+    plugins = {"telemetry": Telemetry(sample_every=1), "train": scarcity[0], "val": scarcity[1]}
+    hookloop.train(config, task=Tagging(), plugins=plugins)
+    assert written.outcomes() == {"validation_batch": "error"}
+    assert len(written.spans("step")) == 2
