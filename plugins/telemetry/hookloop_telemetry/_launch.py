@@ -201,10 +201,6 @@ class LaunchTracker:
         if self._training is not None:
             self._close(self._training, self._mark, "ok", None)
 
-    def abandon_eval_batch(self) -> None:
-        if (span := self._spans.stack[-1]).name.endswith("_batch"):
-            self._spans.close(span, time.perf_counter_ns(), "error", "ran out of memory")
-
     # Checkpoints
 
     @contextmanager

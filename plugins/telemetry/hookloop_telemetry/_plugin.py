@@ -195,7 +195,9 @@ class Telemetry:
 
     @hookimpl
     def on_retry(self) -> None:
-        self._launch.abandon_eval_batch()
+        """The evaluation batch that has run out of memory gets no `on_eval_batch_end`."""
+        if self._under_way.eval_batches:
+            self._launch.close(self._under_way.eval_batches.pop(), MemoryError("it is tried again"))
 
     @hookimpl
     def on_eval_end(self) -> None:
