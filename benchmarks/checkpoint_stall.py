@@ -42,6 +42,8 @@ class Wide:
 class Stopwatch:
     """Each round is `torch.save`, two more steps, a save, and as many steps as that save takes."""
 
+    observer = True  # Otherwise core marks the weights before each step, which would count too.
+
     def __init__(self):
         self.seconds = defaultdict(list)
         self.idle_steps, self.asked, self.saving = 0, None, False
@@ -63,7 +65,7 @@ class Stopwatch:
             return
         self.idle_steps += 1
         if len(self.seconds["stall"]) == ROUNDS:
-            run.stop("measured")
+            run.pause("measured")
         elif self.idle_steps == 1:
             self.seconds["torch.save and fsync"].append(torch_save(run))
         elif self.idle_steps == 3:

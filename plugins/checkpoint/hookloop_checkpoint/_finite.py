@@ -1,6 +1,7 @@
 """Finds weights that have turned NaN or infinite, as opposed to a mask that is meant to be."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -50,7 +51,7 @@ def broken_stored_weights(run: Run, weights: Mapping[str, Any]) -> list[str]:
         name
         for name in names[run.rank :: run.world_size]
         if isinstance(stored := weights.get(name), StoredTensor)
-        and any(_kinds(piece) - {"-inf"} for piece in _pieces(stored))
+        and any(_findings_in({name: piece}) - {(name, "-inf")} for piece in _pieces(stored))
     ]
     return sorted(name for share in run.all_gather(broken) for name in share)
 
@@ -71,23 +72,36 @@ def _findings(run: Run) -> set[_Finding]:
     groups = [group for optimizer in run.optimizers for group in optimizer.param_groups]
     outside = [each for group in groups for each in group["params"] if id(each) not in in_model]
     tensors |= {f"parameter {number} outside the model": p for number, p in enumerate(outside)}
-    found = {
-        (name, kind)
+    shards = {
+        name: local_shard(tensor).detach()
         for name, tensor in tensors.items()
         if isinstance(tensor, Tensor) and not is_lazy(tensor) and "_extra_state" not in name
-        for kind in _kinds(local_shard(tensor).detach())
     }
-    return set().union(*run.all_gather(found))
+    return set().union(*run.all_gather(_findings_in(shards)))
 
 
-def _kinds(tensor: Tensor) -> set[str]:
-    """One pass over the values, with no mask of their size. A NaN hides any infinity beside it."""
+def _findings_in(tensors: Mapping[str, Tensor]) -> set[_Finding]:
+    """One pass over the values, with no mask of their size, and one read for each device and type.
+
+    A NaN hides any infinity beside it.
+    """
+    groups: dict[object, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        if (values := _real_values(tensor)) is not None:
+            groups[values.device, values.dtype][name] = values
+    found = set()
+    for group in groups.values():
+        extremes = torch.stack([end for values in group.values() for end in values.aminmax()])
+        for name, pair in zip(group, extremes.view(-1, 2).tolist(), strict=True):
+            found |= {(name, str(value)) for value in pair if not math.isfinite(value)}
+    return found
+
+
+def _real_values(tensor: Tensor) -> Tensor | None:
+    """None for a tensor that is always finite, or that torch cannot reduce, as it cannot float8."""
     is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_meta
     if not is_plain or not tensor.numel():
-        return set()
+        return None
     if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.resolve_conj())
-    if not tensor.is_floating_point() or tensor.itemsize == 1:  # torch cannot reduce float8.
-        return set()
-    extremes = torch.stack(tensor.aminmax()).tolist()
-    return {str(value) for value in extremes if not math.isfinite(value)}
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor if tensor.is_floating_point() and tensor.itemsize > 1 else None

@@ -168,3 +168,11 @@ def test_no_metrics_name_affects_what_is_kept(name):
     support.train(support.scored_by(compute_loss), plugin, steps=4, sections={"eval": {"every": 1}})
     assert saved() == [2, 4]
     assert load("runs/run", "best")["step"] == 2
+
+
+def test_the_check_of_all_weights_reads_from_the_device_once():
+    def reads_in_checks(waits):
+        support.train(None, Checkpoint(), steps=1, device="stand_in")
+        return sum("_finite.py" in str(wait) for wait in waits)
+
+    assert processes.on_stand_in(reads_in_checks) == [2]  # when training starts, and at the save
