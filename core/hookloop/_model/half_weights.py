@@ -5,6 +5,7 @@ import functools
 import inspect
 import re
 import textwrap
+import tokenize
 import types
 from collections.abc import Iterator, Sequence
 
@@ -91,7 +92,8 @@ def _regions_without_autocast(method: types.FunctionType) -> Iterator[ast.AST]:
         if "autocast" not in source:
             return
         tree = ast.parse(textwrap.dedent(source))
-    except (OSError, SyntaxError):  # It was typed at a prompt, or cannot be parsed on its own.
+    # It was typed at a prompt, it wraps a built-in, or its file has been edited since.
+    except (OSError, TypeError, SyntaxError, tokenize.TokenError):
         return
     for node in ast.walk(tree):
         openers = node.items if isinstance(node, ast.With) else getattr(node, "decorator_list", ())
