@@ -33,14 +33,22 @@ def by_hookloop(job, model):
     hookloop.train(config(job, {}, "run"), task=Task(job, model))
 
 
+def by_hookloop_agreeing(job, model):
+    """The checkpoint plugin may ask for a save after any step, so the ranks agree after each."""
+    hookloop.train(config(job, {"checkpoint": None}, "run"), task=Task(job, model))
+
+
 def compare(name, job):
-    contenders = {"hand": by_hand, "agreeing": by_hand_agreeing, "hookloop": by_hookloop}
-    hand, agreeing, ours = step_times(job, contenders, ROUNDS, RANKS).values()
-    return name, f"{1000 * statistics.median(hand):.1f}", ratio(ours, hand), ratio(ours, agreeing)
+    contenders = (by_hand, by_hand_agreeing, by_hookloop, by_hookloop_agreeing)
+    times = step_times(job, {each.__name__: each for each in contenders}, ROUNDS, RANKS)
+    hand, with_flag, ours, with_plugin = times.values()
+    ratios = ratio(ours, hand), ratio(with_plugin, hand), ratio(with_plugin, with_flag)
+    return name, f"{1000 * statistics.median(hand):.1f}", *ratios
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     tiny = attrs.evolve(jobs.tiny(), timed_steps=1000)
-    header = "DDP on two ranks", "By hand, ms", "hookloop against it", "Against it with a stop flag"
+    header = "DDP on two ranks", "By hand, ms", "hookloop against it", "With the checkpoint plugin"
+    header += ("That, against by hand with a stop flag",)
     print_table(header, [compare("GPT", jobs.gpt()), compare("Tiny job", tiny)])

@@ -168,10 +168,13 @@ class Feed:
         return early or next(self._batches, None)
 
     @property
+    def outlasts_step(self) -> bool:
+        """Once the step has had its batches: whether this rank has more data in the epoch."""
+        return self._latest is not None and not self._latest.ends_epoch
+
+    @property
     def can_load_ahead(self) -> bool:
-        """Whether the step has had its batches, and the epoch's next one is yet to be loaded."""
-        latest = self._latest
-        return self._early is None and latest is not None and not latest.ends_epoch
+        return self._early is None and self.outlasts_step
 
     def load_ahead(self) -> None:
         """A failure is kept for the batch's own step, so that this one can end and be saved."""

@@ -153,27 +153,32 @@ class DataParallel(Reduction):
         self._last_loss = None
 
     def _reduce_bucket(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        buffer = sent = bucket.buffer()
-        if bucket.is_last():
+        buffer = sent = summed = bucket.buffer()
+        if is_last := bucket.is_last():
             used = [parameter.grad is not None for parameter in self._parameters]
             self._reduced, self._tail = True, self.tally.pack(used)
             self._tail_rode = (
                 buffer.dtype in (torch.float32, torch.float64) and not buffer.is_sparse
             )
             if self._tail_rode:
-                sent = torch.cat([buffer, self._tail.to(buffer.dtype)])
-                self._tail = sent[len(buffer) :]
+                sent = torch.cat([buffer, self._tail])
+                summed, self._tail = sent.split_with_sizes([buffer.numel(), self._tail.numel()])
         if buffer.is_sparse:
             return sum_sparse(buffer)
-        future: torch.futures.Future[Tensor] = dist.all_reduce(sent, async_op=True).get_future()
-
-        summed = sent[: len(buffer)]
+        work = dist.all_reduce(sent, async_op=True)
+        if is_last and sent.is_cpu:
+            # Nothing is left to overlap, and a callback would have gloo's thread wait for the GIL.
+            work.wait()
+            future: torch.futures.Future[Tensor] = torch.futures.Future()
+            future.set_result(summed)
+            return future
 
         def gradients(done: Any) -> Tensor:
             done.value()  # This raises the collective's error.
             return summed
 
-        return future.then(gradients)
+        later: torch.futures.Future[Tensor] = work.get_future().then(gradients)
+        return later
 
     def _complete(self) -> None:
         if not self._reduced and self._last_loss is not None:

@@ -10,11 +10,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hookloop._config.problems import ConfigError
+from hookloop._distributed.maximum import maximum_over_ranks
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 T = TypeVar("T")
+U = TypeVar("U")
 Operation = Literal["sum", "min", "max"]
 
 
@@ -80,10 +82,7 @@ class Topology:
         """The largest value that any rank has for each flag."""
         if self.size == 1:
             return flags
-        # Every step waits for this. It is one exchange, where all_reduce goes twice round a ring.
-        sent = torch.tensor([flags] * self.size, dtype=torch.int64)
-        dist.all_to_all_single(received := torch.empty_like(sent), sent, group=self._cpu_group())
-        return list(map(max, *received.tolist()))
+        return maximum_over_ranks(flags, self.rank, self.size, self._cpu_group())
 
     def barrier(self) -> None:
         self.maximum([0])
@@ -106,6 +105,16 @@ class Topology:
         if self.size > 1:
             dist.all_gather_object(values, value, self._cpu_group())
         return values
+
+    def combine(self, value: T, join: Callable[[list[T]], U]) -> U:
+        """`join` of every rank's `value`, on every rank. Only rank 0 has to read them all."""
+        if self.size == 1:
+            return join([value])
+        values = [value] * self.size if self.rank == 0 else None
+        dist.gather_object(value, values, 0, self._cpu_group())
+        joined: Any = None if values is None else join(values)
+        result: U = self.broadcast(joined)
+        return result
 
     def broadcast(self, value: T, source: int = 0) -> T:
         holder = [value]

@@ -27,6 +27,7 @@ from hookloop._loop.loop import Loop
 from hookloop._loop.manual_step import ManualStep
 from hookloop._loop.owners import Owners
 from hookloop._loop.prefetch import Prefetch
+from hookloop._loop.quiet_steps import HOOKS_AFTER_TALLY, QuietSteps
 from hookloop._loop.rescue import Rescue
 from hookloop._loop.retried_update import RetriedUpdate
 from hookloop._loop.row_writer import RowWriter
@@ -129,6 +130,7 @@ class Wiring:
             config=self._recipe.config,
             position=position,
             requests=requests,
+            quiet_steps=self._quiet_steps(),
             feed=feed,
             events=job.events,
             transaction=transaction,
@@ -233,6 +235,14 @@ class Wiring:
             footprint=job.footprint,
             device=own.setup.device,
         )
+
+    def _quiet_steps(self) -> QuietSteps | None:
+        job, own, registry = self._job, self._owners, self._recipe.registry
+        if job.reduction is None or any(map(registry.implementers, HOOKS_AFTER_TALLY)):
+            return None
+        tally = job.reduction.tally
+        self._at_end(lambda: tally.carry(None))
+        return QuietSteps(tally, own.requests, job.feeds["train"], own.setup.optimizers)
 
     def _prefetch(self) -> Prefetch | None:
         own, recipe, feed = self._owners, self._recipe, self._job.feeds["train"]

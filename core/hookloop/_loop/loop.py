@@ -10,6 +10,7 @@ from hookloop._loop.evaluation import Evaluator
 from hookloop._loop.events import Events
 from hookloop._loop.length_check import LengthCheck
 from hookloop._loop.position import Position
+from hookloop._loop.quiet_steps import QuietSteps
 from hookloop._loop.requests import Requests
 from hookloop._loop.row_writer import RowWriter
 from hookloop._loop.sampling import Sampling
@@ -27,6 +28,7 @@ class Loop:
     _config: Config
     _position: Position
     _requests: Requests
+    _quiet_steps: QuietSteps | None
     _feed: Feed
     _events: Events
     _transaction: Transaction
@@ -62,7 +64,7 @@ class Loop:
                 events.fire("on_step_start")
                 self._train_step()  # By default this is one update: see step.py.
             events.fire("on_step_end")
-            self._agree()
+            self._agree_after_step()
             self._finish_step()
 
         finished = self._finish_training()
@@ -133,6 +135,12 @@ class Loop:
         self._rates.end_epoch()
         self._position.next_epoch()
         self._feed.next_epoch()
+
+    def _agree_after_step(self) -> None:
+        if self._quiet_steps is not None and self._quiet_steps.was_quiet():
+            self._position.note_data(any_left=True)
+        else:
+            self._agree()
 
     def _agree(self) -> None:
         """Afterwards all ranks have the same requests, and know whether the epoch is over."""

@@ -49,6 +49,12 @@ class Requests:
             raise RuntimeError("run.skip_update came after the update. Call it in on_gradients.")
         self._skip_asked = reason
 
+    @property
+    def any_asked(self) -> bool:
+        """Whether this rank has a request of which the others may not know."""
+        reasons = self.stop_asked, self._pause_asked, self._skip_asked
+        return self._save_asked or reasons != (None, None, None)
+
     def scale_rates(self, factor: float) -> None:
         if not 0 <= factor < math.inf:
             raise ValueError(f"run.lr_scale must be finite and not negative, not {factor}.")

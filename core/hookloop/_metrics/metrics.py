@@ -152,12 +152,12 @@ class Metrics:
         A name that has been `written` for this step already keeps its terms for the next row.
         """
         self.commit()
-        sums, objects = self._gather(self._objects.export())
-        window, epoch, counters = _over_ranks(sums)
+        own = [sums.totals() for sums in self._all_sums()], self._objects.export()
+        (window, epoch, counters), objects = self._topology.combine(own, _joined_for_row)
         window = self._with_objects(window, objects)
         self._counted_by_all = counters
-        own = self._window.sums
-        own.reset({name: sums for name, sums in own.totals().items() if name in written})
+        kept = self._window.sums
+        kept.reset({name: sums for name, sums in kept.totals().items() if name in written})
         window = {name: sums for name, sums in window.items() if name not in written}
         if ends_epoch:
             self._epoch.reset()
@@ -211,7 +211,8 @@ class Metrics:
             self._muted = before
 
     def state_dict(self) -> dict[str, Any]:
-        sums, objects = self._gather(self._objects.state_dict())
+        own = [sums.totals() for sums in self._all_sums()], self._objects.state_dict()
+        sums, objects = map(list, zip(*self._topology.gather(own), strict=True))
         return {"ranks": sums, "objects": objects} if any(objects) else {"ranks": sums}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -230,10 +231,11 @@ class Metrics:
     def _all_sums(self) -> tuple[Sums, Sums, Sums]:
         return self._window.sums, self._epoch, self._counters
 
-    def _gather(self, objects: Any) -> tuple[list[list[Totals]], list[Any]]:
-        """Every rank's sums and every rank's `objects`, in one collective."""
-        parts = self._topology.gather(([sums.totals() for sums in self._all_sums()], objects))
-        return [sums for sums, _ in parts], [objects for _, objects in parts]
+
+def _joined_for_row(parts: list[tuple[list[Totals], Exported]]) -> tuple[list[Totals], list[Any]]:
+    """Metric objects stay apart by rank, since only the object knows how its states merge."""
+    objects = [exported for _, exported in parts]
+    return _over_ranks([sums for sums, _ in parts]), objects if any(objects) else []
 
 
 def _over_ranks(by_rank: list[list[Totals]]) -> list[Totals]:
