@@ -26,7 +26,8 @@ def gather_in_half(
     for module in model.modules():
         if is_unit := isinstance(module, FSDPModule):
             _split_group(module, weights, dtype)
-            module.register_forward_hook(_after_unit, always_call=True)
+            module.register_forward_hook(_drop_autocasts_copies)
+            module.register_forward_hook(_explain_mixed_types, always_call=True)
         if is_unit or not weights.isdisjoint(module.parameters(recurse=False)):
             module.register_forward_pre_hook(_Widening(module, weights, device))
 
@@ -83,6 +84,12 @@ class _Widening:
                 owner._parameters[name] = weight.float()  # An inner unit's shard stays as it is.
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _drop_autocasts_copies(_unit: nn.Module, _inputs: object, _output: object) -> None:
+    """Its cache would keep those of the weights that were gathered in fp32, for the whole pass."""
+    torch.clear_autocast_cache()
+
+
 _FIX = (
     "Under FSDP, the weights of matrix products are gathered in train.precision. If this code "
     "needs one in fp32, name the class of its module in train.gather_in_fp32."
@@ -90,9 +97,8 @@ _FIX = (
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _after_unit(_unit: nn.Module, _inputs: object, output: object) -> None:
-    # Autocast's cache would keep its copies of the weights that were gathered in fp32.
-    torch.clear_autocast_cache()
+def _explain_mixed_types(_unit: nn.Module, _inputs: object, output: object) -> None:
+    """torch also calls this hook while it handles an error from the unit's forward."""
     error = sys.exception()
     if output is None and isinstance(error, RuntimeError):
         is_about_types = "BFloat16" in str(error) or "Half" in str(error)

@@ -13,15 +13,14 @@ from hookloop._loop.batches import Batch
 from hookloop._metrics.mean import Mean, is_bare, is_void, read_result
 from hookloop._metrics.metrics import Metrics
 from hookloop._model.buffers import Buffers
+from hookloop._model.half_weights import HALF_TYPES
 from hookloop._plugins.registry import Hooks
 
 logger = logging.getLogger("hookloop")
 
-_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
-    dtype = _AUTOCAST.get(precision)
+    dtype = HALF_TYPES.get(precision)
     return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
 
 
@@ -45,7 +44,7 @@ class Forward:
         self._needs_loss = needs_loss
         self._buffers = buffers
         self._precision = precision
-        self._dtype = _AUTOCAST.get(precision)
+        self._dtype = HALF_TYPES.get(precision)
         self._device = device
         self._hooks = hooks
         self._randomness = randomness
