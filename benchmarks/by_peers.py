@@ -8,6 +8,9 @@ import lightning
 import torch
 import transformers
 
+import hookloop
+from by_hookloop import SIX, config
+from hookloop_lightning import LightningTask
 from jobs import CLIP_NORM, LOG_EVERY
 
 
@@ -30,7 +33,7 @@ def ignite_loop(job, model, *, fused):
     engine.run(job.loader(), max_epochs=job.steps)
 
 
-def lightning_loop(job, model, *, barebones):
+def lightning_module(job, model, *, logs):
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -38,7 +41,7 @@ def lightning_loop(job, model, *, barebones):
 
         def training_step(self, batch):
             loss = self.model(*batch)
-            if not barebones:
+            if logs:
                 self.log("loss", loss)
             return loss
 
@@ -46,6 +49,19 @@ def lightning_loop(job, model, *, barebones):
             optimizer, scheduler = job.optimizer_and_scheduler(model, fused=True)
             return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
+    return Module()
+
+
+def lightning_task_loop(job, model):
+    """The very module and loader that Lightning gets, under hookloop with six plugins."""
+    task = LightningTask(lightning_module(job, model, logs=True), train=job.loader())
+    with tempfile.TemporaryDirectory() as folder:
+        sections = config(job, SIX, folder)
+        del sections["optimizer"], sections["schedule"]
+        hookloop.train(sections, task=task)
+
+
+def lightning_loop(job, model, *, barebones):
     with tempfile.TemporaryDirectory() as folder:
         lightning.Trainer(
             default_root_dir=folder,
@@ -54,7 +70,7 @@ def lightning_loop(job, model, *, barebones):
             gradient_clip_val=CLIP_NORM,
             enable_checkpointing=False,
             barebones=barebones,  # otherwise it logs every 50 steps
-        ).fit(Module(), job.loader())
+        ).fit(lightning_module(job, model, logs=not barebones), job.loader())
 
 
 def trainer_loop(job, model):

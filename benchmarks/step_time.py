@@ -9,11 +9,12 @@ import torch
 import jobs
 from by_hand import plain_loop
 from by_hookloop import SIX, hookloop_loop
-from by_peers import ignite_loop, lightning_loop, trainer_loop
+from by_peers import ignite_loop, lightning_loop, lightning_task_loop, trainer_loop
 from relay import step_times
 from turns import print_table, ratio, take_turns, unseen
 
 PLAIN, FUSED, ALL_ON = "plain loop", "plain loop, fused AdamW", "hookloop, six plugins"
+AS_A_TASK = "the same LightningModule in hookloop, six plugins"
 OURS = {
     PLAIN: functools.partial(plain_loop, fused=False),
     FUSED: functools.partial(plain_loop, fused=True),
@@ -27,6 +28,7 @@ PEERS = {
     "Hugging Face Trainer": trainer_loop,
     "Lightning, barebones": functools.partial(lightning_loop, barebones=True),
     "Lightning": functools.partial(lightning_loop, barebones=False),
+    AS_A_TASK: lightning_task_loop,
 }
 
 
@@ -49,6 +51,8 @@ def compare(title, job, contenders, rounds):
         for name, t in times.items()
     ]
     print_table((title, "µs a step", "Against plain", "Against fused"), rows)
+    if AS_A_TASK in times:
+        print(f"{AS_A_TASK}, against Lightning: {ratio(times[AS_A_TASK], times['Lightning'])}\n")
 
 
 def print_mfu(job, rounds):

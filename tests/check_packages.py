@@ -27,6 +27,7 @@ ROOT = Path(__file__).resolve().parent.parent
 # An entry point that is not named here is a plugin, and is switched on with its defaults.
 TASKS = {
     "lm": "task={use: lm, layers: 1, width: 16, sample_tokens: 5, val_fraction: 0.01}",
+    "lightning": "task={use: lightning, module: pytorch_lightning.demos:BoringModel}",
     "hf-causal-lm": "task={use: hf-causal-lm, model: tiny, lora: {r: 2}, "
     "sources: {text: {files: text.jsonl, val_files: text.jsonl}}}",
 }

@@ -25,9 +25,12 @@ def names_under(heading):
 
 
 def test_the_example_learns_and_clips():
-    follow(PAGE)
+    scope = follow(PAGE)
     assert rows("runs/classifier")[-1]["test/accuracy"] > 0.95
     assert Path("runs/classifier/model.safetensors").exists()
+    assert scope["run"].step == 48
+    assert rows("runs/signs")[-1]["val/accuracy"] > 0.9
+    assert scope["Signs"].load_from_checkpoint("signs.ckpt").hparams.lr == 0.1
 
     largest = []
 

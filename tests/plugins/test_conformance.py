@@ -30,6 +30,11 @@ OPTIONS = {
         "lora": {"r": 2, "dropout": 0.1},
         "sources": {"all": {"files": "text.jsonl", "val_files": "text.jsonl"}},
     },
+    "lightning": {
+        "module": "lit:Classifier",
+        "train": {"use": "lit:loader", "count": 22, "size": 4, "shuffle": True},
+        "val": {"use": "lit:loader", "count": 7, "size": 4},
+    },
     "lm": {"files": "text.jsonl", "context": 8, "layers": 1, "width": 8, "sample_tokens": 2},
     "plateau": {"patience": 2, "min_delta": 10},
     "profiler": {"start": 6, "steps": 2},
@@ -86,7 +91,8 @@ def is_model_freed(name, folder):
         gc.enable()
 
 
-@pytest.mark.parametrize("name", NAMES)
+# A LightningModule and its Trainer refer to each other.
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "lightning"])
 def test_it_keeps_no_model_alive(name):
     write_inputs(name)
     is_model_freed(name, "first")  # Imports keep the frames that they are made in.

@@ -77,7 +77,8 @@ def _shard(
     outermost = _callable_parts(model)
 
     def shard_if_unit(module: nn.Module) -> None:
-        if module in units or module in outermost:
+        # `in` would not do, because a torchmetrics object claims to equal anything.
+        if any(module is each for each in (*units, *outermost)):
             # Between passes the parameters are then always shards, for plugins and the optimizer.
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
 
@@ -90,7 +91,7 @@ def _shard(
     # Without this, ranks that used different parameters would add up unrelated gradients.
     for part in outermost:
         part.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
-    if outermost != [model]:
+    if not has_forward(model):
         model.to(device)
     if dtype := HALF_TYPES.get(options.precision):
         gather_in_half(model, half_weights(model, units, exempt), dtype, device)

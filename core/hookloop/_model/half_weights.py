@@ -41,7 +41,8 @@ def half_weights(
     exact: set[Tensor] = {parameter for module in exempt for parameter in module.parameters()}
     for module in model.modules():
         exact.update(_used_without_autocast(module))
-        has_own_products = module in blocks or (module in in_blocks and _is_layer(module))
+        is_block = any(module is block for block in blocks)
+        has_own_products = is_block or (module in in_blocks and _is_layer(module))
         for name, parameter in module.named_parameters(recurse=False):
             if isinstance(module, _PRODUCTS):
                 is_operand = _OPERAND.fullmatch(name) is not None

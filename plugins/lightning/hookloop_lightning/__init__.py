@@ -1,11 +1,16 @@
 """Runs a LightningModule under hookloop, and hookloop's telemetry under Lightning's Trainer."""
 
 import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from hookloop_lightning._task import LightningTask
+    from hookloop_lightning._telemetry.callback import TelemetryCallback
 
 # Every Trainer imports this package, for its entry point, so the names load only when asked for.
-_MODULES: dict[str, str] = {"TelemetryCallback": "_telemetry.callback"}
+_MODULES = {"LightningTask": "_task", "TelemetryCallback": "_telemetry.callback"}
 
-__all__: list[str] = ["TelemetryCallback"]
+__all__ = ["LightningTask", "TelemetryCallback"]
 
 
 def __getattr__(name: str) -> object:
