@@ -1,5 +1,6 @@
 """`train.micro_batch_size: auto` on one rank, against runs that have the found size throughout."""
 
+import gc
 import itertools
 import re
 import resource
@@ -24,6 +25,14 @@ from support import plugin, rows, train, weights
 from tagging import SGD, Tagging, in_steps, plain_loop
 
 INPUTS = torch.linspace(-1, 1, 20 * 3).reshape(20, 3).sin()
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Each retry collects garbage, which would go through all that the test runner holds."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 class Noisy:
@@ -337,6 +346,11 @@ def test_a_bad_size_is_refused(value, message, capsys):
     Path("job.yaml").write_text("task: tagging:Tagging\ntrain: {steps: 1}")
     assert main(["check", "job.yaml", f"train.micro_batch_size={value}"]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_progress_shows_the_size_as_a_whole_number(capsys):
+    fit("run", "auto", Scarcity(4), steps=1, sections={"plugins": {"progress": {}}})
+    assert "| micro_batch_size 4 |" in "".join(capsys.readouterr())
 
 
 def test_the_smoke_test_takes_it():

@@ -41,7 +41,10 @@ def duration(seconds: float) -> str:
 
 
 def named(metrics: Mapping[str, float]) -> list[str]:
-    return [f"{name} {number(value)}" for name, value in metrics.items()]
+    return [
+        f"{name} {value:.0f}" if name == "micro_batch_size" else f"{name} {number(value)}"
+        for name, value in metrics.items()
+    ]
 
 
 def headline(row: Mapping[str, float]) -> list[str]:
