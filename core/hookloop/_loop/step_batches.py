@@ -94,7 +94,8 @@ class StepBatches:
         self._fetched, self._of_update = None, []
 
     def keep_for_recompute(self, batch: Batch) -> None:
-        if self._deferral.needs(batch.data) or self._recomputes:
+        is_only = batch.is_last and self._activity.batch_number == 0
+        if self._deferral.needs(batch.data, is_only=is_only) or self._recomputes:
             self._of_update.append(_Kept(self._fresh(batch), self._activity.batch_indices))
 
     def again(self) -> Iterator[Batch]:

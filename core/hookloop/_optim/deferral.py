@@ -28,8 +28,8 @@ _COST_OF_REPEAT = 100
 class Deferral:
     """Owns the choice between reading each weight, and being ready to repeat an update.
 
-    A launch's first step reads them. It shows whether there are any on the device, and whether a
-    repeat would give the same result.
+    A launch's first step with several batches reads them. It shows whether there are any on the
+    device, and whether a repeat would give the same result.
     """
 
     def __init__(
@@ -48,8 +48,13 @@ class Deferral:
         self._bytes = 0
         self._marks_before: dict[str, Hashable] | None = None
 
-    def needs(self, batch: Any) -> bool:
-        """Whether the batch that is about to have its forward pass must be kept for a repeat."""
+    def needs(self, batch: Any, *, is_only: bool) -> bool:
+        """Whether the batch that is about to have its forward pass must be kept for a repeat.
+
+        `is_only` says that this rank has no other in the update.
+        """
+        if is_only and self._topology.size == 1:  # A single batch is its own mean.
+            return False
         if self._is_on_trial:
             if self._marks_before is None:
                 self._marks_before = self._marks()
@@ -68,8 +73,8 @@ class Deferral:
         self._debt = self._debt + _COST_OF_REPEAT if is_spoilt else max(0, self._debt - 1)
 
     def finish_step(self) -> None:
-        """After a launch's first step, this is a collective."""
-        if self._is_on_trial:
+        """On several ranks, this is a collective after a launch's first step."""
+        if self._is_on_trial and (self._marks_before is not None or self._topology.size > 1):
             remembers = self._marks_before is not None and self._marks_before != self._marks()
             objects = remembers or self._bytes > _MAX_KEPT_BYTES
             any_wants, any_objects = self._topology.maximum([self._is_wanted, objects])

@@ -93,6 +93,12 @@ def test_each_update_waits_once_and_once_more_for_a_plugin_that_may_alter_the_gr
     assert on_stand_in(count, ranks=ranks) == [[[2, 2], [2, 2], [1, 1]]] * ranks
 
 
+def test_steps_that_come_to_have_several_batches_wait_once_too():
+    ramp = {"start_batch_size": 2, "ramp_steps": 1, "steps": 5}
+    (steps,) = on_stand_in(lambda waits: waits_by_step(waits, labelled(), **ramp))
+    assert [len(step) for step in steps] == [4 + 1, 1, 1]
+
+
 def fit_counting_passes(task, *plugins, **options):
     """The weights, the metrics, and for each step its forward passes beyond its batch events."""
     extra = []
