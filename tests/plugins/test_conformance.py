@@ -43,6 +43,8 @@ OPTIONS = {
     "tensorboard": {"gradients_every": 5, "weights_every": 5, "sensitivity_steps": 5},
     "throughput": {"peak_flops": 1e12},
 }
+# tests/core/devices runs these on the stand-in device, all at once.
+KEEP_NO_TENSOR = ("early-stop", "plateau", "progress", "telemetry", "throughput")
 VARIES = {"telemetry": ["state.telemetry.id", "state.telemetry.parts_ns.*"]}
 
 
@@ -70,7 +72,8 @@ def test_it_conforms(name):
     write_inputs(name)
     # Two ranks take three times as long, and each plugin's own tests have some.
     ranks = 2 if name in ("checkpoint", "ema") else 1
-    check_plugin(name, OPTIONS[name], ranks=ranks, varies=VARIES.get(name, ()), stand_in="mps")
+    like = None if name in KEEP_NO_TENSOR else "mps"
+    check_plugin(name, OPTIONS[name], ranks=ranks, varies=VARIES.get(name, ()), stand_in=like)
 
 
 def is_model_freed(name, folder):

@@ -194,3 +194,19 @@ def test_a_batch_of_views_and_objects_arrives_whole():
 
     task = attrs.evolve(task_of(Numbers(), loss), collate=collate)
     assert on_stand_in(lambda _waits: fit(task).step) == [6]
+
+
+def test_a_step_that_runs_out_of_memory_is_loaded_again_in_smaller_batches():
+    def compare(_waits):
+        for data in (torch.arange(12.0)[:, None], Streamed(torch.arange(12.0)[:, None])):
+
+            def loss(run, model, batch):
+                if len(batch) > (4, 2, 1)[run.step]:
+                    raise torch.OutOfMemoryError
+                return model(batch).tanh().mean()
+
+            shrunk = fit(task_of(data, loss), batch_size=4, micro_batch_size="auto")
+            assert shrunk.counters["samples"] == 12
+            torch.testing.assert_close(weights(shrunk), weights(fit(task_of(data), batch_size=4)))
+
+    on_stand_in(compare)
