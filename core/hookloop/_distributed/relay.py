@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 
@@ -29,7 +29,8 @@ class Relay:
         store: Any = dist.distributed_c10d._get_default_store()
         name = topology.broadcast(secrets.token_hex(8))
         # This is a clone, because the loop may be waiting on the group's own connection.
-        self._store: Any = dist.PrefixStore(f"hookloop/relay/{name}", store.clone())
+        store = dist.PrefixStore(f"hookloop/relay/{name}", store.clone())
+        self._store = cast(Any, store)  # torch's stubs lack `clone` and `append`.
         self._store.append("messages", "\n")  # To read a missing key is to wait for it.
         self._rank = topology.rank
         self._on_message = on_message
