@@ -370,8 +370,8 @@ class Run:
 
         Every rank must make the call, as with `all_gather` and `broadcast`. To prevent a hang, all
         three raise wherever some rank might not make it, even in a job with one rank: in a batch's
-        hooks, `on_media`, `on_checkpoint_saved` and `on_checkpoint_failed`, after a failure, and in
-        another thread.
+        hooks, `on_media` and the events that report on a save or an upload, after a failure, and
+        in another thread.
         """
         result: Number = self._collectives.all_reduce(value, op)
         return result

@@ -6,13 +6,22 @@ from typing import TYPE_CHECKING
 from hookloop_checkpoint._format import CheckpointError
 
 if TYPE_CHECKING:
-    from hookloop_checkpoint._plugin import Best, Checkpoint
+    from hookloop_checkpoint._options import Best
+    from hookloop_checkpoint._plugin import Checkpoint
     from hookloop_checkpoint._reader import load
+    from hookloop_checkpoint._remote.reading import logs_of
+    from hookloop_checkpoint._remote.storage import Storage
 
-__all__ = ["Best", "Checkpoint", "CheckpointError", "load"]
+__all__ = ["Best", "Checkpoint", "CheckpointError", "Storage", "load", "logs_of"]
 
-# These need torch, which takes seconds to import. Listing and rolling back do without it.
-_HOMES = {"Best": "_plugin", "Checkpoint": "_plugin", "load": "_reader"}
+# Some of these need torch, which takes seconds to import. Listing and rolling back do without it.
+_HOMES = {
+    "Best": "_options",
+    "Checkpoint": "_plugin",
+    "Storage": "_remote.storage",
+    "load": "_reader",
+    "logs_of": "_remote.reading",
+}
 
 if not TYPE_CHECKING:
 

@@ -11,16 +11,17 @@ from torch.nn.parameter import is_lazy
 
 from hookloop import Run
 from hookloop.kit import is_sharded
-from hookloop_checkpoint._reader import kept_weights, left_out, open_best, open_chosen
+from hookloop_checkpoint._reader import kept_weights, left_out, open_state
+from hookloop_checkpoint._store import CheckpointStore
 from hookloop_checkpoint._tensors import StoredTensor
 
 logger = logging.getLogger("hookloop.checkpoint")
 
 
 @contextmanager
-def best_swapped_in(run: Run, split: str) -> Iterator[None]:
-    """Every rank enters it, once no save is under way."""
-    if (state := open_best(run)) is None:
+def best_swapped_in(run: Run, split: str, state: dict[str, Any] | None) -> Iterator[None]:
+    """Every rank enters it with the best checkpoint's unread `state`, if there is one."""
+    if state is None:
         if run.rank == 0:
             logger.warning("no checkpoint has a finite score, so '%s' gets the last weights", split)
         yield
@@ -51,7 +52,9 @@ def best_swapped_in(run: Run, split: str) -> Iterator[None]:
 
 def _warn_of_unfrozen(run: Run, split: str, best: Mapping[str, Any]) -> None:
     """The model no longer has the values of a weight that was left out then and is saved now."""
-    if (frozen := left_out(best)) and (lost := frozen - left_out(open_chosen(run.dir, "last"))):
+    if not (frozen := left_out(best)):
+        return
+    if lost := frozen - left_out(open_state(CheckpointStore(run.dir).candidates("last")[0])):
         logger.warning(
             "the best checkpoint leaves out %s, which has been unfrozen or changed since, so '%s' "
             "gets its last value. For the true score, run `hookloop eval --checkpoint best`.",

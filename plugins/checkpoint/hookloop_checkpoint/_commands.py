@@ -8,16 +8,18 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Callable
-from contextlib import closing, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, redirect_stdout
 from pathlib import Path
-from typing import IO
+from typing import Any
 
 import hookloop
 from hookloop import ConfigError
-from hookloop.kit import atomic_replace, lock_run_folder, printable
-from hookloop_checkpoint._format import FINAL, CheckpointError, verify, write_file
-from hookloop_checkpoint._store import CheckpointStore
+from hookloop.kit import atomic_replace
+from hookloop_checkpoint._format import CheckpointError, write_file
+from hookloop_checkpoint._listing import list_folder, list_prefix
+from hookloop_checkpoint._remote.reading import is_prefix, local_copy
+from hookloop_checkpoint._rollback import roll_back_folder, roll_back_prefix
 
 logger = logging.getLogger("hookloop.checkpoint")
 
@@ -42,8 +44,8 @@ def _without_traceback(command: _Command) -> _Command:
 
 def _parser(name: str, command: _Command, *, chooses: bool = False) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"hookloop {name}", description=command.__doc__)
-    what = "a run folder" + ", or one checkpoint's" * chooses
-    parser.add_argument("run", metavar="RUN", type=Path, help=what)
+    what = "a run folder, " + "one checkpoint's, " * chooses + "or the URL of a run's remote"
+    parser.add_argument("run", metavar="RUN", help=what)
     if chooses:
         parser.add_argument(
             "--checkpoint", metavar="last|best|STEP", type=_choice, default="last",
@@ -63,45 +65,10 @@ def _choice(text: str) -> int | str:
 @_without_traceback
 def checkpoints(argv: list[str]) -> int:
     """List a run's checkpoints and verify every byte. Exits with 1 if one is not whole."""
-    store = CheckpointStore(_parser("checkpoints", checkpoints).parse_args(argv).run)
-    store.candidates(max(store.folders(), default=0))  # refuses a folder that has none
-    rows, whole, problems = {}, [], []
-    for step, folder in reversed(store.folders().items()):
-        try:
-            manifest = verify(folder)
-            size = sum((folder / name).stat().st_size for name in manifest.files())
-            has_final = (folder / FINAL).exists() and bool(verify(folder / FINAL))
-        except (CheckpointError, ConfigError, OSError) as error:
-            if folder.exists():  # else a running job has just pruned it
-                verdict = "damaged" if isinstance(error, CheckpointError) else "unreadable"
-                rows[step] = [str(step), "", "", "", "", verdict]
-                problems.append(str(error))
-            continue
-        metric = manifest.best["metric"] if manifest.best else "val/loss"
-        score = f"{metric} {manifest.metrics[metric]:.6g}" if metric in manifest.metrics else ""
-        facts = [step, manifest.saved_at, f"{size / 1e6:,.2f} MB", manifest.world_size, score]
-        status = "not finite" if manifest.nonfinite else "ok"
-        status += ", after a failure" * manifest.after_failure + ", final weights" * has_final
-        rows[step] = [*map(str, facts), status]
-        if not manifest.nonfinite:
-            whole.append(step)
-    best = [step for step in store.by_score() if step in whole]
-    for mark, steps in (("last", whole[-1:]), ("best", best[:1])):
-        for step in steps:
-            rows[step][-1] += f", {mark}"
-    _print_table([["step", "saved", "size", "ranks", "score", "status"], *rows.values()])
-    for folder in sorted(store.aside.glob("step-*")):
-        print(f"set aside: {folder}")
-    for problem in problems:
-        print(problem, file=sys.stderr)
-    return 1 if problems else 0
-
-
-def _print_table(rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        line = "  ".join(map(str.ljust, row, widths)).rstrip()
-        print(printable(line))
+    run = _parser("checkpoints", checkpoints).parse_args(argv).run
+    listing = list_prefix(run) if is_prefix(run) else list_folder(Path(run))
+    listing.print()
+    return 1 if listing.problems else 0
 
 
 @_without_traceback
@@ -110,25 +77,8 @@ def rollback(argv: list[str]) -> None:
     parser = _parser("rollback", rollback)
     parser.add_argument("step", metavar="STEP", type=_choice, help="a checkpoint's step, or best")
     args = parser.parse_args(argv)
-    store = CheckpointStore(args.run)
-    # This refuses a wrong folder before a lock file is made in it.
-    store.candidates(args.step)
-    with _lock(args.run):
-        store.recover()
-        step = verify(store.candidates(args.step)[0]).step
-        # The oldest moves first, so that the run still resumes from its newest checkpoint if this
-        # command is interrupted.
-        for later, folder in reversed(store.folders().items()):
-            if later > step:
-                print(f"{folder.name} has moved to {store.set_aside(folder, 'rolled-back')}")
+    step = (roll_back_prefix if is_prefix(args.run) else roll_back_folder)(args.run, args.step)
     print(f"The next launch carries on from step {step}.")
-
-
-def _lock(run_dir: Path) -> IO[str]:
-    try:
-        return lock_run_folder(run_dir)
-    except ConfigError:  # its advice, to choose another folder, is meant for a new job
-        raise ConfigError(f"{run_dir} is in use by a job. Stop that first.") from None
 
 
 @_without_traceback
@@ -136,21 +86,34 @@ def export(argv: list[str]) -> None:
     """Write the weights as one safetensors file, for the plain module's load_state_dict."""
     parser = _parser("export", export, chooses=True)
     parser.add_argument(
-        "-o", "--output", metavar="FILE", type=Path, help="default: RUN/model.safetensors"
+        "-o",
+        "--output",
+        metavar="FILE",
+        type=Path,
+        help="default: RUN/model.safetensors, or here for a URL",
     )
     parser.add_argument(
         "--weights", metavar="PLUGIN", help="those that this plugin keeps, such as an average"
     )
     parser.add_argument("--force", action="store_true", help="replace FILE if it exists")
     args = parser.parse_args(argv)
-    output = args.output or args.run / "model.safetensors"
-    if args.run.is_file():
+    output = args.output or _home(args.run) / "model.safetensors"
+    if os.path.isfile(args.run):
         parser.error(f"{args.run} is a file. Name a run folder or a checkpoint folder.")
     if output.is_dir():
         parser.error(f"{output} is a folder. Name a file, as in {output / 'model.safetensors'}.")
     if output.exists() and not args.force:
         raise ConfigError(f"{output} exists. Replace it with --force, or name another with -o.")
+    with local_copy(args.run, args.checkpoint) as (folder, which):
+        _export(folder, which, args.weights, output)
 
+
+def _home(run: str) -> Path:
+    """Where a command's output goes unless it is named."""
+    return Path() if is_prefix(run) else Path(run)
+
+
+def _export(folder: Path, which: int | str, plugin: str | None, output: Path) -> None:
     from hookloop_checkpoint._reader import (
         LEFT_OUT,
         kept_weights,
@@ -160,12 +123,12 @@ def export(argv: list[str]) -> None:
     )
     from hookloop_checkpoint._tensors import DTYPE_NAMES, StoredTensor, stream
 
-    state = open_chosen(args.run, args.checkpoint)
+    state = open_chosen(folder, which)
     kept = kept_weights(state)
-    if args.weights is not None and args.weights not in kept:
+    if plugin is not None and plugin not in kept:
         fix = f"Choose from: {', '.join(kept)}." if kept else "No plugin has, so leave it out."
-        raise ConfigError(f"--weights: '{args.weights}' has none at step {state['step']}. {fix}")
-    weights = without_compile_prefixes(state["model"] | kept.get(args.weights, {}))
+        raise ConfigError(f"--weights: '{plugin}' has none at step {state['step']}. {fix}")
+    weights = without_compile_prefixes(state["model"] | (kept[plugin] if plugin else {}))
     if missing := sorted(left_out(state) - weights.keys()):
         logger.warning(
             "the run has not saved its %d frozen tensors, such as %s, so the file lacks them. "
@@ -188,9 +151,9 @@ def export(argv: list[str]) -> None:
     output.parent.mkdir(parents=True, exist_ok=True)
     with atomic_replace(output, fsync=False) as draft:  # write_file syncs it
         write_file(draft, stream({n: w for n, w in weights.items() if n not in unfit}))
-    whose = f"'{args.weights}' " if args.weights else ""
+    whose = f"'{plugin}' " if plugin else ""
     print(f"Wrote the {whose}weights of step {state['step']} to {output}.")
-    for name in () if args.weights else kept:
+    for name in () if plugin else kept:
         print(f"These are the trained weights. For those of '{name}', add --weights {name}.")
 
 
@@ -198,12 +161,9 @@ def export(argv: list[str]) -> None:
 def evaluate(argv: list[str]) -> None:
     """Score a checkpoint on the validation and test data, and print the metrics as JSON."""
     args = _parser_with_config("eval", evaluate).parse_intermixed_args(argv)
-
-    from hookloop_checkpoint._reader import load
-
-    state = load(args.run, args.checkpoint)
-    with redirect_stdout(sys.stderr):  # what plugins print would spoil the JSON
-        metrics = hookloop.evaluate(_config_of(args), state, overrides=args.overrides)
+    # What plugins print would spoil the JSON.
+    with _config_and_state(args) as (config, state), redirect_stdout(sys.stderr):
+        metrics = hookloop.evaluate(config, state, overrides=args.overrides)
     if not metrics:
         raise ConfigError("the task has no validation or test data, so there is nothing to score.")
     row = {name: x if math.isfinite(x) else json.dumps(x) for name, x in metrics.items()}
@@ -217,12 +177,13 @@ def predict(argv: list[str]) -> None:
     parser = _parser_with_config("predict", predict)
     parser.add_argument(
         "-o", "--output", metavar="FILE", type=Path,
-        help="a .safetensors file, or else JSON Lines. Default: RUN/predictions.jsonl",
+        help="a .safetensors file, or else JSON Lines. "
+        "Default: RUN/predictions.jsonl, or here for a URL",
     )  # fmt: skip
     parser.add_argument("--force", action="store_true", help="replace FILE if it exists")
     args = parser.parse_intermixed_args(argv)
-    output = args.output or args.run / "predictions.jsonl"
-    if args.output is None and args.run.is_file():
+    output = args.output or _home(args.run) / "predictions.jsonl"
+    if args.output is None and os.path.isfile(args.run):
         parser.error(f"{args.run} is no folder to write in. Name a file with -o.")
     if output.is_dir():
         parser.error(f"{output} is a folder. Name a file, as in {output / 'predictions.jsonl'}.")
@@ -230,10 +191,11 @@ def predict(argv: list[str]) -> None:
         raise ConfigError(f"{output} exists. Replace it with --force, or name another with -o.")
 
     from hookloop_checkpoint._predictions import write_predictions
-    from hookloop_checkpoint._reader import load
 
-    state = load(args.run, args.checkpoint)
-    with closing(hookloop.predict(_config_of(args), state, overrides=args.overrides)) as items:
+    with (
+        _config_and_state(args) as (config, state),
+        closing(hookloop.predict(config, state, overrides=args.overrides)) as items,
+    ):
         if os.environ.get("RANK", "0") == "0":
             print(f"Wrote {write_predictions(items, output):,} predictions to {output}.")
         else:
@@ -251,8 +213,16 @@ def _parser_with_config(name: str, command: _Command) -> argparse.ArgumentParser
     return parser
 
 
-def _config_of(args: argparse.Namespace) -> Path:
-    path = args.run.absolute()
+@contextmanager
+def _config_and_state(args: argparse.Namespace) -> Iterator[tuple[Path, dict[str, Any]]]:
+    from hookloop_checkpoint._reader import read_chosen
+
+    with local_copy(args.run, args.checkpoint) as (folder, which):
+        state = read_chosen(folder, which)
+        yield _config_of(args, folder.absolute()), state
+
+
+def _config_of(args: argparse.Namespace, path: Path) -> Path:
     homes = [path.parent.parent if path.parent.name == "checkpoints" else path]
     homes += [path.parent] * path.is_file()
     found = [home / "config.yaml" for home in homes if (home / "config.yaml").exists()]

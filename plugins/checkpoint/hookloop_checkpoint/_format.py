@@ -48,6 +48,27 @@ class Manifest:
     after_failure: bool = False
     nonfinite: list[str] | None = None
     """The weights that have turned NaN or infinite. It is None if the writer did not look."""
+    launch: int = 0
+    """The number of the launch that saved it. A later launch has a higher one."""
+    serial: int = 0
+    """Which of that launch's saves it was."""
+    earlier: list[list[int]] = attrs.field(factory=list)
+    """The launches that led to that one, each with the step at which it was carried on."""
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> "Manifest":
+        return cls(**{name: fields[name] for name in fields.keys() & attrs.fields_dict(cls)})
+
+    @property
+    def order(self) -> tuple[int, int, int]:
+        """Of two saves, the later has the higher."""
+        return self.launch, self.step, self.serial
+
+    @property
+    def identity(self) -> str:
+        """The same on every node that has a part of this save, and in every copy."""
+        text = f"{self.run} {self.order} {'' if self.launch else self.saved_at}"
+        return hashlib.sha256(text.encode()).hexdigest()[:12]
 
     @property
     def is_regular(self) -> bool:
@@ -71,7 +92,7 @@ def read_manifest(folder: Path) -> Manifest:
         )
     if (named := FOLDER_NAME.fullmatch(folder.name)) and int(named[1]) != fields["step"]:
         raise CheckpointError(f"{folder / MANIFEST} is of step {fields['step']}, unlike its folder")
-    return Manifest(**{name: fields[name] for name in fields.keys() & attrs.fields_dict(Manifest)})
+    return Manifest.from_fields(fields)
 
 
 def verify(folder: Path, share: slice = slice(None)) -> Manifest:
@@ -88,7 +109,10 @@ def _check(folder: Path, names: Iterable[str]) -> None:
         for name in names:
             path = folder / name
             if name not in sums:
-                raise CheckpointError(f"{folder / SUMS} has no line for {name}")
+                raise CheckpointError(
+                    f"{folder / SUMS} has no line for {name}. If each node has a folder of its "
+                    "own, only the run's `remote` has all of a checkpoint"
+                )
             with path.open("rb") as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != sums[name]:
                     raise CheckpointError(f"{path} does not match its checksum in {SUMS}")

@@ -1,61 +1,28 @@
 """The plugin: when to save, what to keep, and where to start from."""
 
-import functools
 import logging
 import math
-from collections.abc import Generator, Mapping
+import os
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import attrs
-from attrs.validators import ge, optional
+from attrs.validators import ge, gt, optional
 
 from hookloop import ConfigError, Run, hookimpl
 from hookloop.kit import suggest
 from hookloop_checkpoint._best_weights import best_swapped_in
 from hookloop_checkpoint._finite import FiniteCheck
-from hookloop_checkpoint._reader import initial_weights, resume
-from hookloop_checkpoint._store import CheckpointStore, steps_by_score
+from hookloop_checkpoint._options import Best, check_keep, check_minutes, check_remote, check_source
+from hookloop_checkpoint._places import LocalPlaces, RemotePlaces
+from hookloop_checkpoint._policy import Retention, steps_by_score
+from hookloop_checkpoint._store import CheckpointStore
 from hookloop_checkpoint._timer import SaveTimer
 from hookloop_checkpoint._writer import CheckpointWriter, finite_metrics
 
 logger = logging.getLogger("hookloop.checkpoint")
-
-
-def _check_metric(_best: object, _field: object, metric: str) -> None:
-    if metric.startswith("train/"):
-        raise ValueError(f"{metric} is a mean over earlier weights. Choose a validation metric.")
-    if metric.startswith("test/"):
-        raise ValueError(f"{metric} comes after the last step only. Choose a validation metric.")
-
-
-def _check_minutes(_plugin: object, _field: object, minutes: float | None) -> None:
-    if minutes is not None and not minutes > 0:
-        raise ValueError(f"must be more than 0, not {minutes}. Write null to switch it off.")
-
-
-def _check_keep(_plugin: object, _field: object, keep: object) -> None:
-    if keep != "all" and not (isinstance(keep, int) and keep >= 1):
-        raise ValueError(f"must be 1 or more, or 'all', not {keep!r}: a resume needs the newest.")
-
-
-@attrs.frozen(kw_only=True)
-class Best:
-    """Which checkpoints to keep for their score."""
-
-    metric: str = attrs.field(default="val/loss", validator=_check_metric)
-    """A validation metric, by its full name. A NaN or an infinity is never best."""
-    mode: Literal["min", "max"] | None = None
-    """Whether less or more is better. A name that ends in `loss` needs none: less is."""
-    keep: int = attrs.field(default=1, validator=ge(1))
-    """How many of the best to keep."""
-    test: bool = False
-    """Score the test split with the best checkpoint's weights, and not with the last ones."""
-
-    def __attrs_post_init__(self) -> None:
-        if self.mode not in ("min", "max") and (self.mode or not self.metric.endswith("loss")):
-            raise ValueError(f"is more of {self.metric} better, or less? Set mode to max or min.")
 
 
 @attrs.define(kw_only=True, eq=False, on_setattr=attrs.setters.NO_OP)
@@ -68,21 +35,29 @@ class Checkpoint:
 
     every: int | None = attrs.field(default=None, validator=optional(ge(1)))
     """Save at each multiple of this many steps."""
-    every_minutes: float | None = attrs.field(default=10.0, validator=_check_minutes)
+    every_minutes: float | None = attrs.field(default=10.0, validator=check_minutes)
     """Save once this long has passed since the last save."""
     every_epoch: bool = False
     """Save at the end of each epoch."""
-    keep: int | Literal["all"] = attrs.field(default=3, validator=_check_keep)
+    keep: int | Literal["all"] = attrs.field(default=3, validator=check_keep)
     """How many of the newest checkpoints to keep, or `all`."""
     best: Best | None = None
     """Also save and keep the best by a metric, as in `{metric: val/accuracy, mode: max}`."""
     background: bool = True
     """Write while training goes on, from a copy of the state in memory. `false` saves in place."""
-    max_minutes: float | None = attrs.field(default=None, validator=_check_minutes)
+    max_minutes: float | None = attrs.field(default=None, validator=check_minutes)
     """Save and exit with 0 before a launch has lasted this long. The next launch carries on."""
-    init_from: Path | None = None
-    """Weights for a run with no checkpoint yet: a run folder, a checkpoint or an exported file."""
+    init_from: str | Path | None = attrs.field(default=None, validator=check_source)
+    """Weights for a run with no checkpoint yet: a run folder, a checkpoint, an exported file, or
+    the URL of a run's `remote`."""
+    remote: str | Path | None = attrs.field(default=None, validator=check_remote)
+    """Where the run is kept besides `run.dir`, so that it outlives the machine:
+    `s3://bucket/prefix`, `gs://...`, `az://...` or another folder."""
+    remote_timeout: float = attrs.field(default=60.0, validator=gt(0))
+    """Seconds for which a request to `remote` may take, or go on failing, before it is given up."""
 
+    _places: LocalPlaces | None = attrs.field(init=False, repr=False, default=None)
+    """None in a launch that does not train, such as `hookloop.evaluate`."""
     _timer: SaveTimer = attrs.field(init=False, repr=False)
     _writer: CheckpointWriter | None = attrs.field(init=False, repr=False, default=None)
     _finite: FiniteCheck = attrs.field(init=False, repr=False)
@@ -94,9 +69,26 @@ class Checkpoint:
     _advanced: bool = attrs.field(init=False, repr=False, default=False)
     _validated: bool = attrs.field(init=False, repr=False, default=False)
 
+    @property
+    def joins_folders(self) -> bool:
+        """Tells core that each node may have a run folder of its own."""
+        return self.remote is not None and "HOOKLOOP_SMOKE" not in os.environ
+
+    @hookimpl
+    def fetch_run(self, run: Run, ranks: Sequence[int]) -> None:
+        if self.remote is not None and self.joins_folders:
+            self._timer = SaveTimer(self.every_minutes, self.max_minutes)  # The download counts.
+            timeout = self.remote_timeout
+            self._places = RemotePlaces(run, ranks, self._retention(), self.remote, timeout)
+
+    def _retention(self) -> Retention:
+        newest = None if self.keep == "all" else self.keep
+        return Retention(newest, self.best.keep if self.best else 0)
+
     @hookimpl
     def on_run_start(self) -> None:
-        self._timer = SaveTimer(self.every_minutes, self.max_minutes)
+        if not isinstance(self._places, RemotePlaces):
+            self._timer = SaveTimer(self.every_minutes, self.max_minutes)
         self._advanced = self._validated = self._warned_of_weights = False
 
     @hookimpl(wrapper=True)
@@ -111,20 +103,28 @@ class Checkpoint:
 
     @hookimpl
     def load_checkpoint(self, run: Run) -> Mapping[str, Any] | None:
-        state, store = resume(run), CheckpointStore(run.dir, run.holds_dir)
+        if not isinstance(self._places, RemotePlaces):
+            self._places = LocalPlaces(run, range(run.world_size), self._retention())
+        places = self._places
+        state = places.resume()
         if state is None and self.init_from is not None:
-            state = initial_weights(run, Path(self.init_from))
-        manifests = store.manifests() if self.best and run.rank == 0 else {}
+            state = places.initial_state(self.init_from)
+        manifests = places.manifests() if self.best and run.rank == 0 else {}
         self._saved = {step: each.metrics for step, each in manifests.items() if each.is_regular}
-        self._writer = CheckpointWriter(
-            run, self._best_rule(), functools.partial(self._prune, store)
-        )
         return state
 
     @hookimpl(trylast=True)  # Other plugins may set a mask here.
     def on_train_start(self, run: Run) -> None:
-        if self._writer is not None:
+        if (places := self._places) is not None:
             self._finite = FiniteCheck(run)
+            self._writer = CheckpointWriter(
+                run,
+                places.peers,
+                places.begin(self._timer.note_upload),
+                best=self._best_rule(),
+                prune=places.prune,
+                on_ended=places.note_save,
+            )
         self._first_step = run.step + 1
         self._timer.start_training()
 
@@ -132,6 +132,8 @@ class Checkpoint:
     def on_step_end(self, run: Run) -> None:
         if self.background and self._writer is not None and run.step == self._first_step:
             self._writer.prepare(run)
+        if self._places is not None:
+            self._places.poll()
         self._advanced = True
         self._tick(run)
         if (self.every and run.step % self.every == 0) or self._timer.save_is_due():
@@ -139,11 +141,11 @@ class Checkpoint:
 
     @hookimpl(wrapper=True, trylast=True)  # It overrides an average that has been swapped in.
     def evaluate(self, run: Run, split: str) -> Generator[None, None, None]:
-        # Without a writer this is `hookloop.evaluate`, whose caller has chosen the checkpoint.
-        if not (self.best and self.best.test and self._writer and split.startswith("test")):
+        # With no places this is `hookloop.evaluate`, whose caller has chosen the checkpoint.
+        if not (self.best and self.best.test and self._places and split.startswith("test")):
             return (yield)
         wait([self._latest_save] if self._latest_save else [])  # It may be the best.
-        with best_swapped_in(run, split):
+        with best_swapped_in(run, split, self._places.open_best()):
             return (yield)
 
     @hookimpl
@@ -187,8 +189,8 @@ class Checkpoint:
     @hookimpl
     def on_train_end(self, run: Run) -> None:
         """Final weights that an interrupted launch saved at this step are about to be made anew."""
-        if run.rank == 0:
-            CheckpointStore(run.dir, run.holds_dir).discard_final(run.step)
+        if self._places is not None:
+            self._places.end_training()
 
     @hookimpl
     def save_checkpoint(self, run: Run, state: Mapping[str, Any]) -> Future[Path]:
@@ -241,10 +243,6 @@ class Checkpoint:
     def _best_rule(self) -> dict[str, str] | None:
         return {"metric": self.best.metric, "mode": self.best.mode or "min"} if self.best else None
 
-    def _prune(self, store: CheckpointStore) -> None:
-        if self.keep != "all":
-            store.prune(self.keep, self.best.keep if self.best else 0)
-
     @hookimpl
     def on_error(self) -> None:
         if self._writer is not None:
@@ -256,3 +254,14 @@ class Checkpoint:
             self._writer.abandon()
         # This also frees the writer's staging buffer.
         self._writer = None
+
+    @hookimpl
+    def finish_saving(self) -> None:
+        if self._places is not None:
+            self._places.finish()
+
+    @hookimpl
+    def store_run(self) -> None:
+        places, self._places = self._places, None
+        if places is not None:
+            places.close()

@@ -93,7 +93,7 @@ def trace(
     whole = Trace()
     with tempfile.TemporaryDirectory(prefix="hookloop-") as scratch:
         run_dir, log = Path(scratch, "run"), Path(scratch, "output")
-        settings = [*_STORAGE, *overrides, f"run.dir={run_dir}"]
+        settings = [*_STORAGE, *overrides, f"run.dir={run_dir}", "plugins.checkpoint.remote=null"]
         for stop in [*sorted(stops), None]:
             context: Any = multiprocessing.get_context(start if stop is None else "fork")
             receiver, sender = context.Pipe(duplex=False)

@@ -26,8 +26,9 @@ from hookloop_checkpoint._format import (
     verify,
 )
 from hookloop_checkpoint._ranks import gather_results
+from hookloop_checkpoint._remote.reading import local_copy
 from hookloop_checkpoint._store import CheckpointStore, first_intact
-from hookloop_checkpoint._tensors import StoredTensor, TensorFile, read_file
+from hookloop_checkpoint._tensors import Opener, StoredTensor, TensorFile, open_on_disk, read_file
 
 logger = logging.getLogger("hookloop.checkpoint")
 
@@ -41,18 +42,24 @@ def load(
     """Returns a verified state for `hookloop.evaluate`, with whole tensors on the CPU.
 
     `path` is a run folder, of which `checkpoint` chooses one, a checkpoint folder, or an exported
-    file. The weights are under "model". Nothing on disk changes, so the run may still be going.
+    file. It may also be the URL of a run's `remote`. The weights are under "model". Nothing there
+    changes, so the run may still be going.
 
     Where `on_train_end` changed the weights, the state has those, except with "best", whose score
     belongs to the trained ones.
     """
-    state: dict[str, Any] = _map_stored(open_chosen(Path(path), checkpoint), StoredTensor.read)
+    with local_copy(path, checkpoint) as (folder, which):
+        return read_chosen(folder, which)
+
+
+def read_chosen(path: Path, which: int | str) -> dict[str, Any]:
+    state: dict[str, Any] = _map_stored(open_chosen(path, which), StoredTensor.read)
     return state
 
 
 def open_chosen(path: Path, which: int | str) -> dict[str, Any]:
     """The state that `load` gives. Its tensors are not read yet."""
-    chosen = first_intact(_candidates(path, which), lambda found: found.is_file() or verify(found))
+    chosen, _ = first_intact(_candidates(path, which), lambda each: each.is_file() or verify(each))
     state = open_state(chosen)
     if which != "best" and (chosen / FINAL).exists():
         verify(chosen / FINAL)
@@ -70,7 +77,9 @@ def _candidates(path: Path, which: int | str) -> list[Path]:
     return [path]
 
 
-def open_state(path: Path, rank: int = 0, world_size: int = 1) -> dict[str, Any]:
+def open_state(
+    path: Path, rank: int = 0, world_size: int = 1, opener: Opener = open_on_disk
+) -> dict[str, Any]:
     """The state in a verified folder or an exported file. Its tensors are not read yet."""
     if path.is_file():
         try:
@@ -78,10 +87,10 @@ def open_state(path: Path, rank: int = 0, world_size: int = 1) -> dict[str, Any]
         except SafetensorError as error:
             raise ConfigError(f"{path} is no whole safetensors file ({error}).") from None
     saved_by = read_manifest(path).world_size
-    shards = [TensorFile(path / f"{rank_part(r)}.safetensors") for r in range(saved_by)]
+    shards = [TensorFile(path / f"{rank_part(r)}.safetensors", opener) for r in range(saved_by)]
 
     def read_part(stem: str) -> Any:
-        whole = [TensorFile(path / f"{stem}.safetensors")]
+        whole = [TensorFile(path / f"{stem}.safetensors", opener)]
 
         def resolve(entries: dict[str, Any]) -> Any:
             if (tensor := entries.get(TENSOR_TAG)) is None:
@@ -90,7 +99,8 @@ def open_state(path: Path, rank: int = 0, world_size: int = 1) -> dict[str, Any]
             files = shards[: tensor.get("shards")] if tensor["sharded"] else whole
             return StoredTensor(tensor["name"], dtype, shape, files, lazy=tensor["sharded"])
 
-        return json.loads((path / f"{stem}.json").read_bytes(), object_hook=resolve)
+        with opener(path / f"{stem}.json") as file:
+            return json.load(file, object_hook=resolve)
 
     own = rank_part(rank if saved_by == world_size else 0)
     return {**read_part(SHARED), "rank": read_part(own)}
@@ -123,7 +133,7 @@ def resume(run: Run) -> dict[str, Any] | None:
         if nonfinite is None:
             nonfinite = broken_stored_weights(run, state["model"])
         if not nonfinite:
-            return _read_for_loop(run, state) | _final_model(run, chosen)
+            return read_for_loop(run, state) | _final_model(run, chosen)
         run.all_gather(None)  # Every rank has finished reading the folder that is about to move.
         if run.rank == 0:
             message = "%s has moved to %s, because %s is not finite"
@@ -155,9 +165,10 @@ def _final_model(run: Run, checkpoint: Path) -> dict[str, Any]:
         if run.rank == 0:
             logger.warning("passing over damaged final weights, for the trained ones: %s", error)
         return {}
-    if final is None:
-        return {}
-    weights = open_state(final)["model"]
+    return {} if final is None else as_final_model(open_state(final)["model"])
+
+
+def as_final_model(weights: dict[str, Any]) -> dict[str, Any]:
     unread = _map_stored(weights, lambda s: attrs.evolve(s, lazy=True) if s.shape else s.read())
     return {"final_model": unread}
 
@@ -175,13 +186,18 @@ def initial_weights(run: Run, source: Path) -> dict[str, Any]:
             run, _from_rank_0(run, lambda: _candidates(source, "last"))
         )
         chosen = _final_folder(run, chosen) or chosen
-        weights = without_compile_prefixes(open_state(chosen)["model"])
+        weights = open_state(chosen)["model"]
     except ConfigError as error:
         raise ConfigError(f"init_from: {error}") from None
     if run.rank == 0:
         logger.info("starting from the weights of %s", chosen)
+    return as_initial_state(run, weights)
+
+
+def as_initial_state(run: Run, weights: Mapping[str, Any]) -> dict[str, Any]:
+    weights = without_compile_prefixes(weights)
     here = without_compile_prefixes({name: name for name in run.model.state_dict()})
-    return _read_for_loop(run, {"model": {here.get(name, name): w for name, w in weights.items()}})
+    return read_for_loop(run, {"model": {here.get(name, name): w for name, w in weights.items()}})
 
 
 def left_out(state: Mapping[str, Any]) -> set[str]:
@@ -224,10 +240,10 @@ def _first_intact_on_all_ranks(run: Run, candidates: list[Path]) -> Path:
         candidates,
         lambda found: gather_results(run, lambda: found.is_file() or verify(found, share)),
         quiet=run.rank > 0,
-    )
+    )[0]
 
 
-def _read_for_loop(run: Run, state: dict[str, Any]) -> dict[str, Any]:
+def read_for_loop(run: Run, state: dict[str, Any]) -> dict[str, Any]:
     """Leaves the large parts unread, so that a resume never holds a second copy of them."""
     is_fsdp = run.world_size > 1 and run.config.train.strategy == "fsdp"
     # A plugin that wraps `load_checkpoint` to change the state needs real tensors.

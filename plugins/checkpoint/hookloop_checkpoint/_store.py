@@ -4,11 +4,13 @@ import itertools
 import logging
 import secrets
 import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from hookloop import ConfigError
+from hookloop.kit import atomic_replace
 from hookloop_checkpoint._format import (
     FINAL,
     FOLDER_NAME,
@@ -20,35 +22,30 @@ from hookloop_checkpoint._format import (
     sync,
     write_file,
 )
+from hookloop_checkpoint._policy import by_score, steps_named, steps_to_keep
 
 logger = logging.getLogger("hookloop.checkpoint")
 
-_SCRATCH = ".scratch-"
+T = TypeVar("T")
+R = TypeVar("R")
 
-
-def steps_by_score(metrics: Mapping[int, Mapping[str, float]], metric: str, mode: str) -> list[int]:
-    """The steps that have a score, best first. Of two equals, the earlier wins.
-
-    The score of step 0 is a baseline of untrained weights, and does not compete.
-    """
-    sign = 1 if mode == "min" else -1
-    scores = [(sign * row[metric], step) for step, row in metrics.items() if step and metric in row]
-    return [step for _, step in sorted(scores)]
+_SCRATCH, _RUN_ID = ".scratch-", ".run-id"
 
 
 def first_intact(
-    folders: Sequence[Path], check: Callable[[Path], object], *, quiet: bool = False
-) -> Path:
+    choices: Sequence[T], check: Callable[[T], R], *, quiet: bool = False
+) -> tuple[T, R]:
+    """The first for which `check` raises no `CheckpointError`, and what that returned."""
     problems = []
-    for folder in folders:
+    for choice in choices:
         try:
-            check(folder)
+            result = check(choice)
         except CheckpointError as error:
             problems.append(str(error))
         else:
             for problem in () if quiet else problems:
                 logger.warning("passing over a damaged checkpoint: %s", problem)
-            return folder
+            return choice, result
     raise CheckpointError("\n  ".join(["no checkpoint to choose from is whole:", *problems]))
 
 
@@ -83,50 +80,26 @@ class CheckpointStore:
         """The manifests that can be read, by step, newest first."""
         found = {}
         for step, folder in self.folders().items():
-            with suppress(CheckpointError):
+            with suppress(CheckpointError, FileNotFoundError):  # A job may be pruning it.
                 found[step] = read_manifest(folder)
         return found
 
     def by_score(self) -> list[int]:
-        """The steps that have a score, best first, by the newest checkpoint's `best` option.
-
-        If no checkpoint has that metric, its name may be misspelt, so the option of the checkpoint
-        before it is used.
-        """
-        manifests = self.manifests()
-        metrics = {step: each.metrics for step, each in manifests.items() if not each.nonfinite}
-        rules = itertools.takewhile(bool, (manifest.best for manifest in manifests.values()))
-        return next(filter(None, (steps_by_score(metrics, **rule) for rule in rules if rule)), [])
+        return by_score(self.manifests())
 
     def candidates(self, which: int | str) -> list[Path]:
         """The checkpoints that answer to "last", "best" or a step, in order of preference."""
         folders = self.folders()
         if not folders:
             raise ConfigError(f"{self.path.parent} has no checkpoint. Name a run folder that has.")
-        if which == "last":
-            return self._with_finite_weights(folders)
-        if which == "best":
-            if steps := self.by_score():
-                return [folders[step] for step in steps if step in folders]
-            raise ConfigError(
-                f"no checkpoint in {self.path} has a score. Train with plugins.checkpoint.best, "
-                "or choose a step."
-            )
-        if isinstance(which, int) and which in folders:
-            return [folders[which]]
-        steps_there = ", ".join(map(str, reversed(folders)))
-        raise ConfigError(f"{self.path} has no step {which!r}. Choose from: {steps_there}.")
+        return [folders[step] for step in steps_named(which, folders, self.manifests, self.path)]
 
-    def _with_finite_weights(self, folders: Mapping[int, Path]) -> list[Path]:
-        broken = {step for step, manifest in self.manifests().items() if manifest.nonfinite}
-        if broken >= folders.keys():
-            raise ConfigError(
-                f"no checkpoint in {self.path} has finite weights. To open one all the same, "
-                f"choose its step: {max(broken)}."
-            )
-        for step in itertools.takewhile(broken.__contains__, folders):
-            logger.warning("passing over %s, whose weights are not finite", folders[step])
-        return [folder for step, folder in folders.items() if step not in broken]
+    def owner(self) -> str | None:
+        """The id of the run whose checkpoints are here, if any are."""
+        with suppress(FileNotFoundError):
+            if self.folders() and (run_id := (self.path / _RUN_ID).read_text(errors="replace")):
+                return run_id
+        return next((manifest.run for manifest in self.manifests().values()), None)
 
     # Only the process that holds the run folder's lock may call the methods below.
 
@@ -149,11 +122,19 @@ class CheckpointStore:
 
     def run_id(self) -> str:
         """A random id in each manifest, which tells this run's checkpoints from copied ones."""
-        path = self.path / ".run-id"
+        path = self.path / _RUN_ID
         if not path.exists() or not path.stat().st_size:
             self.require_folder()
+            self.path.mkdir(exist_ok=True)
             write_file(path, [secrets.token_hex(8).encode()])
         return path.read_text(errors="replace")
+
+    def adopt(self, run_id: str) -> None:
+        """Makes this the folder of a run that began somewhere else."""
+        self.require_folder()
+        self.path.mkdir(exist_ok=True)
+        with atomic_replace(self.path / _RUN_ID, sole_writer=True) as draft:
+            draft.write_text(run_id)
 
     def folder_of(self, step: int) -> Path:
         return self.path / f"step-{step:08d}"
@@ -197,21 +178,12 @@ class CheckpointStore:
         else:
             self.set_aside(old, "replaced")
 
-    def prune(self, newest: int, best: int) -> None:
-        """Only regular checkpoints count. Any other stays until a later one is as sound as it."""
+    def prune(self, newest: int, best: int, spared: Collection[int] = ()) -> None:
         folders, manifests = self.folders(), self.manifests()
         ours = [step for step in manifests if self._is_ours(folders[step])]
-        irregular = {step for step, manifest in manifests.items() if not manifest.is_regular}
-        scored = self.by_score() if best else []
-
-        def regular(steps: Iterable[int]) -> list[int]:
-            return [step for step in steps if step not in irregular]
-
-        spared = {*regular(folders)[:newest], *regular(scored)[:best], *scored[:best]}
-        finite = [step for step in ours if not manifests[step].nonfinite]
-        spared |= {*ours[:1], *finite[:1], *regular(ours)[:1]}
+        kept = steps_to_keep(manifests, newest, best, steps=list(folders), ours=ours)
         for step in ours:
-            if step not in spared:
+            if step not in kept and step not in spared:
                 self._remove(folders[step])
 
     def _is_ours(self, folder: Path) -> bool:

@@ -9,7 +9,7 @@ import functools
 import json
 import math
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from io import BufferedReader
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,16 +41,24 @@ DTYPE_NAMES = {
 }
 
 
+Opener = Callable[[Path], BufferedReader]
+
+
+def open_on_disk(path: Path) -> BufferedReader:
+    return path.open("rb")
+
+
 class TensorFile:
     """Owns the handle of one safetensors file, which is opened when it is first read."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, opener: Opener = open_on_disk) -> None:
         self._path = path
+        self._opener = opener
 
     @functools.cached_property
     def _opened(self) -> tuple[BufferedReader, dict[str, Any], int]:
         """The file, its header, and the place at which the tensors' bytes begin."""
-        file = self._path.open("rb")
+        file = self._opener(self._path)
         weakref.finalize(self, file.close)
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         header.pop("__metadata__", None)

@@ -17,6 +17,7 @@ class SaveTimer:
         self._ticks = 0
         self._longest_tick = 0.0
         self._longest_save: float | None = None
+        self._longest_upload = 0.0
 
     def start_training(self) -> None:
         self._saved = self._ticked = time.monotonic()
@@ -41,13 +42,16 @@ class SaveTimer:
     def end_save(self) -> None:
         self._longest_save = max(self._longest_save or 0.0, time.monotonic() - self._saved)
 
+    def note_upload(self, seconds: float) -> None:
+        self._longest_upload = max(self._longest_upload, seconds)
+
     def save_is_due(self) -> bool:
         # A launch saves once by half of its time limit, to learn how long its last save will take.
         untried = self._longest_save is None and self._ticked - self._started >= self._limit / 2
         return untried or self._ticked - self._saved >= self._every
 
     def time_is_up(self) -> bool:
-        # Both times count twice: the next step may be slower than any so far, and a save may have
-        # to wait for the one before it.
-        needed = 2 * self._longest_tick + 2 * (self._longest_save or 0.0)
+        # Each time counts twice: the next step may be slower than any so far, and a save or an
+        # upload may have to wait for the one before it.
+        needed = 2 * (self._longest_tick + (self._longest_save or 0.0) + self._longest_upload)
         return self._ticked - self._started + needed >= self._limit * (1 - _MARGIN)

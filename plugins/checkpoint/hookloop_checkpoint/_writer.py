@@ -28,6 +28,7 @@ from hookloop_checkpoint._format import (
     write_file,
     write_sums,
 )
+from hookloop_checkpoint._history import History
 from hookloop_checkpoint._ranks import FileBarrier, gather_results
 from hookloop_checkpoint._snapshot import StagingBuffer, split_state
 from hookloop_checkpoint._store import CheckpointStore
@@ -63,8 +64,22 @@ def finite_metrics(state: Mapping[str, Any]) -> dict[str, float]:
 class CheckpointWriter:
     """Owns one rank's saves in one launch: the staging buffer, the thread and the barrier."""
 
-    def __init__(self, run: Run, best: dict[str, str] | None, prune: Callable[[], None]) -> None:
-        """A collective: every rank makes its writer at the same point."""
+    def __init__(
+        self,
+        run: Run,
+        peers: Sequence[int],
+        history: History,
+        *,
+        best: dict[str, str] | None,
+        prune: Callable[[], None],
+        on_ended: Callable[[int], None],
+    ) -> None:
+        """A collective: every rank makes its writer at the same point.
+
+        The `peers`, who share a folder, save into it together. `history` ends with this launch.
+        `on_ended` gets the number of each save, just before its future has an outcome.
+        """
+        self._peers, self._history, self._on_ended = peers, history, on_ended
         self._dir, self._rank, self._world_size = run.dir, run.rank, run.world_size
         self._store, self._best, self._prune = CheckpointStore(run.dir, run.holds_dir), best, prune
         self._buffer, self._saves, self._abandoned = StagingBuffer(), 0, False
@@ -72,7 +87,7 @@ class CheckpointWriter:
         # mistaken for this launch's work.
         self._launch = gather_results(run, lambda: secrets.token_hex(8))[0]
         self._barrier = None
-        if run.world_size > 1:
+        if len(peers) > 1:
             folder = self._store.scratch(self._launch)
             self._barrier = FileBarrier(folder, run.rank, run.config.train.timeout)
 
@@ -97,6 +112,7 @@ class CheckpointWriter:
         is_final = state.get("final", False)
         stored = {"model": state["model"], "rank": {}} if is_final else state
         parts = split_state(stored, self._rank, self._world_size)
+        self._saves += 1
         manifest = functools.partial(
             Manifest,
             step=state["step"],
@@ -105,8 +121,10 @@ class CheckpointWriter:
             best=self._best,
             after_failure=after_failure,
             nonfinite=list(nonfinite),
+            launch=self._history.launches[-1][0],
+            serial=self._saves,
+            earlier=self._history.launches[:-1],
         )
-        self._saves += 1
         save = _PendingSave(
             self._saves,
             manifest,
@@ -137,8 +155,12 @@ class CheckpointWriter:
         self._abandoned = True
 
     def _run(self, save: _PendingSave, future: Future[Path]) -> None:
+        is_first = self._rank == self._peers[0]
         try:
-            (self._save_on_rank_0 if self._rank == 0 else self._save_on_other_rank)(save)
+            try:
+                (self._save_on_first_rank if is_first else self._save_on_other_rank)(save)
+            finally:
+                self._on_ended(save.number)
         except Exception as error:
             future.set_exception(error)
         else:
@@ -151,21 +173,21 @@ class CheckpointWriter:
             write_sums(save.folder / f"{rank_part(self._rank)}.sha256", self._write(save))
             failed = None
         # A rank waits even after it has failed, or its next report could replace this one before
-        # rank 0 has read it.
+        # the first rank has read it.
         finally:
             self._barrier.report(save.number, failed)
-            failed = self._barrier.wait(save.number, [0])
+            failed = self._barrier.wait(save.number, self._peers[:1])
         _raise_for(failed)
 
-    def _save_on_rank_0(self, save: _PendingSave) -> None:
-        failed: int | None = 0
+    def _save_on_first_rank(self, save: _PendingSave) -> None:
+        failed: int | None = self._rank
         try:
             try:
                 sums = self._write(save)
-            # Rank 0 waits even after it has failed, or a slow rank would write into the folder
+            # It waits even after it has failed, or a slow rank would write into the folder
             # after it has been removed.
             finally:
-                others = range(1, self._world_size)
+                others = self._peers[1:]
                 other = self._barrier.wait(save.number, others) if self._barrier else None
             if other is not None:
                 failed = other
@@ -203,7 +225,7 @@ class CheckpointWriter:
         self._store.require_folder()
 
     def _publish(self, save: _PendingSave, sums: dict[str, str]) -> None:
-        for rank in range(1, self._world_size):
+        for rank in self._peers[1:]:
             theirs = save.folder / f"{rank_part(rank)}.sha256"
             sums |= read_sums(theirs)
             theirs.unlink()

@@ -1,0 +1,1 @@
+"""Keeps a run in object storage. docs/remote.md has the layout and the reasons."""

@@ -1,0 +1,132 @@
+"""The files of a run folder that are no checkpoints: metrics, TensorBoard, telemetry and so on."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hookloop.kit import atomic_replace
+from hookloop_checkpoint._format import CheckpointError
+from hookloop_checkpoint._remote.client import Client, in_parallel
+from hookloop_checkpoint._remote.parts import Downloader, checksum_of, describe
+from hookloop_checkpoint._remote.records import Files, RunManifest, StoredFile
+
+logger = logging.getLogger("hookloop.checkpoint")
+
+STATUS = "run.json"
+
+_RUNS_OWN = re.compile(r"config\.yaml|environment\.json|metrics\.jsonl|warnings.*\.jsonl|.*/.*")
+"""Any other file may be one that the user has open, such as the job's redirected output."""
+
+_Stamp = tuple[int, int, int]
+
+
+def read_status(run_dir: Path) -> dict[str, Any]:
+    status: dict[str, Any] = json.loads((run_dir / STATUS).read_bytes())
+    return status
+
+
+def _scan(run_dir: Path) -> Iterator[tuple[str, _Stamp]]:
+    """Each plain file's name, and what changes when it does. Hidden ones are locks and drafts."""
+    for parent, folders, names in os.walk(run_dir):
+        left_out = ("checkpoints", STATUS) if Path(parent) == run_dir else ()
+        folders[:] = [name for name in folders if name[0] != "." and name not in left_out]
+        for path in (Path(parent, name) for name in names if name[0] != "."):
+            with suppress(FileNotFoundError):
+                if path.name not in left_out and path.is_file() and not path.is_symlink():
+                    stat = path.stat()
+                    stamp = stat.st_ino, stat.st_size, stat.st_mtime_ns
+                    yield path.relative_to(run_dir).as_posix(), stamp
+
+
+class LogMirror:
+    """Owns the record of which of one folder's logs have changed, and uploads those.
+
+    A part is named for its checksum, so of a file that grows only the last part is sent again.
+    """
+
+    def __init__(self, client: Client, run_dir: Path, *, is_first_node: bool) -> None:
+        self._client = client
+        self._dir = run_dir
+        self._is_first_node = is_first_node
+        self._at_start = dict(_scan(run_dir))
+        # A folder that had files before the run did may have data sets or secrets among them.
+        self._is_all_ours = not read_status(run_dir)["shared"]
+        self._described: dict[str, tuple[_Stamp, StoredFile]] = {}
+
+    def send(self, published: Files, folder: str, sent: set[str]) -> Files:
+        """Uploads into `folder` the parts that are neither `published` nor among the `sent`."""
+        keys = {checksum: key for file in published.values() for key, checksum in file.parts}
+
+        def send_part(_number: int, checksum: str, data: bytes) -> str:
+            if checksum in keys:
+                return keys[checksum]
+            if (key := f"{folder}/{checksum}") not in sent:
+                self._client.put(key, data)
+                sent.add(key)
+            return key
+
+        def send_file(found: tuple[str, _Stamp]) -> None:
+            name, stamp = found
+            self._described.pop(name, None)
+            with suppress(FileNotFoundError, PermissionError):  # Only the local file raises these.
+                self._described[name] = stamp, describe(self._dir / name, send_part)
+
+        found = {n: stamp for n, stamp in _scan(self._dir) if self._is_ours(n, stamp, published)}
+        stale = [
+            (n, s) for n, s in found.items() if self._described.get(n) != (s, published.get(n))
+        ]
+        in_parallel(send_file, stale)
+        return {name: self._described[name][1] for name in found if name in self._described}
+
+    def _is_ours(self, name: str, stamp: _Stamp, published: Files) -> bool:
+        has_changed = self._at_start.get(name) != stamp
+        if self._is_first_node:
+            return has_changed or self._is_all_ours or name in published
+        return has_changed and not name.startswith("ranks/")  # The first node has all of that.
+
+
+def fetch_logs(downloader: Downloader, logs: Files, folder: Path) -> None:
+    """Fetches those that `folder` lacks."""
+
+    def fetch(name: str) -> None:
+        try:
+            downloader.fetch(logs[name], folder / name)
+        except CheckpointError as error:
+            kept = name.endswith(".jsonl") and _salvage(downloader, logs[name], folder / name)
+            logger.warning("%s %s is lost: %s", "part of" if kept else "the file", name, error)
+
+    in_parallel(fetch, [name for name in logs if not os.path.lexists(folder / name)])
+
+
+def _salvage(downloader: Downloader, stored: StoredFile, path: Path) -> bool:
+    """Keeps the parts that are whole, since a reader of lines skips one that is torn."""
+    with atomic_replace(path, sole_writer=True) as draft, draft.open("wb") as file:
+        for number in range(len(stored.parts)):
+            with suppress(CheckpointError):
+                file.write(downloader.part(stored, number))
+        return file.tell() > 0
+
+
+def replace_logs(downloader: Downloader, manifest: RunManifest, run_dir: Path) -> None:
+    """Makes the folder's logs those of `manifest`. What it had instead goes to `earlier/`."""
+    logs, aside = manifest.logs, run_dir / "earlier" / f"superseded-{manifest.number}"
+    homes = {name.partition("/")[0] for name in logs} - {"earlier"}
+    for name, _ in list(_scan(run_dir)):
+        if name in logs:
+            is_stale = checksum_of(run_dir / name) != logs[name].sha256
+        else:  # The events of a branch that was given up would show among the run's.
+            is_stale = name.partition("/")[0] in homes
+        if is_stale and _RUNS_OWN.fullmatch(name):
+            (aside / name).parent.mkdir(parents=True, exist_ok=True)
+            (run_dir / name).replace(aside / name)
+            with suppress(OSError):
+                os.removedirs((run_dir / name).parent)  # It stops at a folder that has files.
+    fetch_logs(downloader, logs, run_dir)
+    status = read_status(run_dir) | {"finished_at": manifest.finished_at}
+    with atomic_replace(run_dir / STATUS, sole_writer=True) as draft:
+        draft.write_text(json.dumps(status) + "\n")
