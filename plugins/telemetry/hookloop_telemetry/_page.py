@@ -41,13 +41,13 @@ svg { width: 100% } path { fill: none } .grid { stroke: var(--rule) }
 
 
 def page(runs: Sequence[RunSummary]) -> str:
-    title = escape(", ".join(str(run.dir) for run in runs))
+    title = escape(", ".join(run.name for run in runs))
     parts = [SIGNATURE, _HEAD, f"<title>{title}</title><h1>{title}</h1>"]
     parts += ['<div class="pair">', *_charts(runs), "</div>"]
     for run in runs:
         parts += _time(run, named=len(runs) > 1)
         if run.warnings:
-            where = escape(f" in {run.dir}") * (len(runs) > 1)
+            where = escape(f" in {run.name}") * (len(runs) > 1)
             parts += [f"<h2>Warnings and errors{where}</h2>", _table(run.warnings_table())]
     return "\n".join([*parts, *_config(runs), "</html>\n"])
 
@@ -58,7 +58,7 @@ def _charts(runs: Sequence[RunSummary]) -> Iterator[str]:
     shared = [name for name in RATES if all(name in run.curves for run in runs)]
     losses, rates, restarts = [], [], []
     for run, colour in zip(runs, itertools.cycle(_COLOURS), strict=False):
-        prefix = f"{run.dir}: " * (len(runs) > 1)
+        prefix = f"{run.name}: " * (len(runs) > 1)
         for name in sorted(run.curves.keys() - RATES.keys()):
             own = colour if prefix else next(colours)
             dotted = not name.startswith("train/")
@@ -73,7 +73,7 @@ def _charts(runs: Sequence[RunSummary]) -> Iterator[str]:
 
 
 def _time(run: RunSummary, *, named: bool) -> Iterator[str]:
-    yield f"<h2>Where the time went{escape(f' in {run.dir}') * named}</h2>"
+    yield f"<h2>Where the time went{escape(f' in {run.name}') * named}</h2>"
     yield from (f"<p>{escape(line)}</p>" for line in (run.headline(), *run.remarks()))
     if not run.whole:
         return
@@ -96,7 +96,7 @@ def _config(runs: Sequence[RunSummary]) -> Iterator[str]:
     if len(runs) == 1:
         yield "<h2>Config</h2>" + _table(Table(("Option", "Value"), rows, labels=2))
         return
-    header = ("Option", *(str(run.dir) for run in runs))
+    header = ("Option", *(run.name for run in runs))
     differing = [row for row in rows if len(set(row[1:])) > 1]
     yield "<h2>Where the configs differ</h2>" + _table(Table(header, differing, len(header)))
     shared = [row[:2] for row in rows if len(set(row[1:])) == 1]

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 from hookloop import ConfigError
@@ -15,13 +16,13 @@ from hookloop_telemetry._trace import trace
 def report(argv: list[str]) -> None:
     """Print where each run's time went, its plugins' costs and its warnings, and write a page."""
     parser = argparse.ArgumentParser(prog="hookloop report", description=report.__doc__)
-    parser.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="a run folder")
+    parser.add_argument("runs", metavar="RUN", nargs="+", help="a run folder, or its remote's URL")
     parser.add_argument(
         "-o",
         "--output",
         metavar="FILE",
         type=Path,
-        help="default: RUN/telemetry/report.html, or report.html for several runs",
+        help="default: RUN/telemetry/report.html, or report.html for several runs or a URL",
     )
     parser.add_argument(
         "--trace", metavar="FILE", type=Path, help="also write all launches as one Perfetto trace"
@@ -29,8 +30,29 @@ def report(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     if args.trace and len(args.runs) > 1:
         parser.error("--trace takes one run at a time.")
-    folder = args.runs[0] / "telemetry" if len(args.runs) == 1 else Path()
-    runs = [_read(run_dir) for run_dir in args.runs]
+    with ExitStack() as copies:
+        _show([_read(_folder_of(run, copies), run) for run in args.runs], args)
+
+
+def _folder_of(run: str, copies: ExitStack) -> Path:
+    """The run's own folder, or a temporary copy of what is stored at a URL."""
+    if Path(run, "config.yaml").exists():
+        return Path(run)
+    try:
+        from hookloop_checkpoint import CheckpointError, logs_of
+    except ImportError:
+        if "://" in run:
+            raise ConfigError("to report on a URL, install hookloop-checkpoint.") from None
+        return Path(run)
+    try:
+        return copies.enter_context(logs_of(run))
+    except (CheckpointError, OSError) as error:
+        raise ConfigError(str(error)) from None
+
+
+def _show(runs: list[RunSummary], args: argparse.Namespace) -> None:
+    is_one_folder = [run.dir for run in runs] == [Path(args.runs[0])]
+    folder = runs[0].dir / "telemetry" if is_one_folder else Path()
     for run in runs:
         print(*map(printable, _lines(run)), "", sep="\n")
     _write(args.output or folder / "report.html", page(runs), SIGNATURE, "page")
@@ -39,14 +61,15 @@ def report(argv: list[str]) -> None:
         _write(args.trace, trace(folders), '{"traceEvents": ', "trace")
 
 
-def _read(run_dir: Path) -> RunSummary:
+def _read(run_dir: Path, given: str) -> RunSummary:
+    name = str(run_dir) if run_dir == Path(given) else given
     try:
-        return RunSummary(run_dir)
+        return RunSummary(run_dir, name)
     except ConfigError:
         raise
     except (OSError, LookupError, TypeError, ValueError, AttributeError) as error:
         raise ConfigError(
-            f"{run_dir} cannot be read ({type(error).__name__}: {error}). Its config.yaml, "
+            f"{name} cannot be read ({type(error).__name__}: {error}). Its config.yaml, "
             "metrics.jsonl and telemetry/ must be as hookloop wrote them."
         ) from None
 
@@ -68,7 +91,7 @@ def _write(path: Path, text: str, signature: str, what: str) -> None:
 
 
 def _lines(run: RunSummary) -> Iterator[str]:
-    yield f"{run.dir}: {run.headline()}"
+    yield f"{run.name}: {run.headline()}"
     yield from run.remarks()
     for table in (run.goodput_table(), run.costs_table(hooks=3)) if run.whole else ():
         yield ""

@@ -40,8 +40,10 @@ def duration(ns: float) -> str:
 class RunSummary:
     """Owns what was read from one run folder, and turns it into sentences, tables and curves."""
 
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, run_dir: Path, name: str | None = None) -> None:
         self.dir = run_dir
+        self.name = name or str(run_dir)
+        """What the user has called the run, which is a URL if the folder is only a copy."""
         # Another training loop leaves only telemetry/.
         is_foreign = launch_numbers(run_dir) and not (run_dir / "config.yaml").exists()
         self.config = {} if is_foreign else _config_as_text(run_dir)
