@@ -1,7 +1,8 @@
 """How long a save holds up the loop, against `torch.save` with fsync of the same state.
 
-python benchmarks/checkpoint_stall.py [--dir FOLDER] [--device cuda]
+python benchmarks/checkpoint_stall.py [--dir FOLDER] [--device cuda] [--remote URL]
 
+With --remote, the run has a new prefix under that URL, and each round waits for its upload.
 Exits with 1 if the median stall is over a fifth of the baseline's median.
 """
 
@@ -44,7 +45,8 @@ class Stopwatch:
 
     observer = True  # Otherwise core marks the weights before each step, which would count too.
 
-    def __init__(self):
+    def __init__(self, uploads):
+        self.uploads, self.beside = uploads, "step"
         self.seconds = defaultdict(list)
         self.idle_steps, self.asked, self.saving = 0, None, False
 
@@ -53,14 +55,14 @@ class Stopwatch:
         self.started = time.perf_counter()
         if self.asked is not None and not self.saving:
             self.seconds["stall"].append(self.started - self.asked)
-            self.saving = True
+            self.saving, self.beside = True, "step beside a save"
 
     @hookimpl
     def on_step_end(self, run):
         if run.device.type == "cuda":
             torch.cuda.synchronize()
         took = time.perf_counter() - self.started
-        self.seconds["step beside a save" if self.saving else "step"].append(took)
+        self.seconds[self.beside].append(took)
         if self.saving:
             return
         self.idle_steps += 1
@@ -76,18 +78,30 @@ class Stopwatch:
     def on_checkpoint_saved(self):
         if self.asked is not None:
             self.seconds["until durable"].append(time.perf_counter() - self.asked)
-        self.idle_steps, self.asked, self.saving = 0, None, False
+            self.beside, self.durable = "step beside an upload", time.perf_counter()
+        if not self.uploads:
+            self.end_round()
+
+    @hookimpl
+    def on_checkpoint_uploaded(self):
+        if self.asked is not None:
+            self.seconds["upload"].append(time.perf_counter() - self.durable)
+        self.end_round()
+
+    def end_round(self):
+        self.idle_steps, self.asked, self.saving, self.beside = 0, None, False, "step"
 
 
 def torch_save(run):
     started = time.perf_counter()
     state = {"model": run.model.state_dict(), "optimizer": run.optimizers[0].state_dict()}
-    with (run.dir / "baseline.pt").open("wb") as file:
+    path = run.dir / ".baseline.pt"  # A hidden file is not uploaded.
+    with path.open("wb") as file:
         torch.save(state, file)
         file.flush()
         os.fsync(file.fileno())
     took = time.perf_counter() - started
-    (run.dir / "baseline.pt").unlink()
+    path.unlink()
     return took
 
 
@@ -95,19 +109,25 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--dir", help="a folder on the disk to measure; default: the temporary one")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--remote", metavar="URL", help="also upload each checkpoint there")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.dir) as scratch:
+        remote = args.remote and f"{args.remote.rstrip('/')}/{Path(scratch).name}"
         config = {
             "run": {"dir": scratch},
             "train": {"steps": 10**6, "batch_size": 8, "device": args.device},
             "optimizer": {"use": "adamw", "lr": 1e-6},
-            "plugins": {"checkpoint": {"keep": 1, "every_minutes": None}},
+            "plugins": {"checkpoint": {"keep": 1, "every_minutes": None, "remote": remote}},
         }
-        hookloop.train(config, task=Wide(), plugins=[watch := Stopwatch()])
+        hookloop.train(config, task=Wide(), plugins=[watch := Stopwatch(uploads=bool(remote))])
         size = sum(path.stat().st_size for path in Path(scratch).glob("checkpoints/step-*/*"))
         started = time.perf_counter()
         load(scratch)
         watch.seconds["verify and load"].append(time.perf_counter() - started)
+        if remote:
+            started = time.perf_counter()
+            load(remote)
+            watch.seconds["fetch and load"].append(time.perf_counter() - started)
 
     baseline = statistics.median(watch.seconds["torch.save and fsync"])
     first, *later = watch.seconds.pop("stall")
@@ -116,6 +136,8 @@ def main():
     for name, times in {"stall": later, "stall, first save": [first], **watch.seconds}.items():
         middle, low, high = (1000 * pick(times) for pick in (statistics.median, min, max))
         print(f"{name:<22}{middle:>10.0f}{low:>7.0f}{high:>7.0f}{middle / 1000 / baseline:>15.2f}")
+    if remote:
+        print(f"upload rate: {size / 1e6 / statistics.median(watch.seconds['upload']):.0f} MB/s")
     return int(statistics.median(later) > LIMIT * baseline)
 
 
