@@ -45,7 +45,8 @@ def with_children(container: Any, items: dict[Any, Any]) -> Any:
         return items
     new = copy.copy(container)
     if isinstance(new, MutableMapping):
-        new.update(items)
+        for key, item in items.items():  # A Counter's `update` adds, and a ModelOutput's raises.
+            new[key] = item
     else:
         for name, item in items.items():
             object.__setattr__(new, name, item)

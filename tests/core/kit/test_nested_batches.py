@@ -1,6 +1,6 @@
 import dataclasses
 import zlib
-from collections import OrderedDict, UserDict, defaultdict, namedtuple
+from collections import Counter, OrderedDict, UserDict, defaultdict, namedtuple
 from types import MappingProxyType, SimpleNamespace
 
 import attrs
@@ -45,6 +45,7 @@ def test_leaves_come_in_order_with_their_keys():
         lambda x: Pair(x, [x]),
         lambda x: torch.Size([x]),
         lambda x: OrderedDict(a=x),
+        lambda x: Counter(a=x),
         lambda x: defaultdict(list, a=x),
         lambda x: UserDict(a={"b": x}),
         Frozen,
