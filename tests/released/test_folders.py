@@ -30,8 +30,8 @@ def _copies():
     shutil.move("copy/line.py", ".")
 
 
-def resume(name):
-    return main(["train", f"copy/{name}.yaml", f"run.dir=copy/{name}"])
+def resume(name, *overrides):
+    return main(["train", f"copy/{name}.yaml", f"run.dir=copy/{name}", *overrides])
 
 
 def tensors(lists):
@@ -56,9 +56,10 @@ def assert_ends_as_the_unbroken_run(name):
         torch.testing.assert_close(exported(name, kind), tensors(recorded))
 
 
-def test_a_run_with_every_plugin_resumes_with_no_flag(capsys):
-    assert resume("paused") == 0
-    assert "differs" not in capsys.readouterr().err
+def test_a_run_with_every_plugin_resumes_with_no_flag(caplog):
+    assert resume("paused", "train.save_frozen=true") == 0
+    new_options = [line.strip() for line in caplog.text.splitlines() if "(none)" in line]
+    assert new_options == ["train.save_frozen: (none) -> true"]  # The others have not been set.
     assert_ends_as_the_unbroken_run("paused")
 
     board = EventAccumulator("copy/paused/tensorboard").Reload()

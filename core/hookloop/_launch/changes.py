@@ -1,5 +1,6 @@
 """Compares a launch's config with its checkpoint's and the other ranks'."""
 
+import functools
 import json
 import logging
 from collections.abc import Iterator, Mapping
@@ -10,6 +11,7 @@ import attrs
 
 from hookloop._config.options import option_fields
 from hookloop._config.problems import ConfigError
+from hookloop._config.tree import Node
 from hookloop._config.writer import plain_options
 from hookloop._distributed.topology import Topology
 from hookloop._launch.recipe import Recipe, needs_shared_folder
@@ -100,7 +102,9 @@ def review_changes(
     for key in _LENGTHS:
         if new[key] is not None and (old.get(key) is None or new[key] < old[key]):
             refused.add(key)
-    keys = [key for key in {**old, **new} if key in refused or old.get(key) != new.get(key)]
+    changed = {key for key in {**old, **new} if old.get(key) != new.get(key)}
+    shown = refused | (changed - _added_by_upgrade(old, new, recipe.tree))
+    keys = [key for key in {**old, **new} if key in shown]
     if not keys:
         return
     lines = [f"the config differs from that of the checkpoint at step {saved['step']}:"]
@@ -114,3 +118,10 @@ def review_changes(
         )
         raise ConfigError("\n".join(lines))
     logger.info("%s", "\n".join(lines))
+
+
+def _added_by_upgrade(old: Mapping[str, Any], new: Mapping[str, Any], tree: Node) -> set[str]:
+    """The options that a section has gained since the checkpoint, unless the config sets them."""
+    sections = {key.rpartition(".")[0] for key in old}
+    gained = (key for key in new.keys() - old.keys() if key.rpartition(".")[0] in sections)
+    return {key for key in gained if functools.reduce(Node.child, key.split("."), tree).is_null}
