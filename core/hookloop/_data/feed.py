@@ -183,12 +183,16 @@ class Feed:
         except Exception as error:
             self._early = error
 
-    def send_ahead(self) -> None:
-        """Starts the next step's first batch on its way to the device, if it has been loaded."""
+    def send_ahead(self) -> bool:
+        """Starts the next step's first batch on its way to the device, if it has been loaded.
+
+        It returns whether the device is still at work, and so has not had to wait for that.
+        """
         if isinstance(self._early, LoadedBatch):
             self._transfer.send_ahead(self._early.data)
         elif self._latest is not None:
             self._transfer.send_ahead(self._latest.following)
+        return self._transfer.is_device_busy()
 
     def _no_batch(self) -> RuntimeError:
         return RuntimeError(

@@ -64,6 +64,10 @@ class Transfer:
         with on_stream, suppress(Exception):  # `move` will try again, and fail in the right step.
             self._sent = _Sent(batch, map_tensors(send, batch), copies)
 
+    def is_device_busy(self) -> bool:
+        """Whether work is still queued on the device. False where the back end cannot tell."""
+        return self._stream is not None and not self._backend.current_stream(self._device).query()
+
     def forget(self) -> None:
         self._sent = None
 

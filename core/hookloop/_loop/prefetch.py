@@ -58,8 +58,9 @@ class Prefetch:
         if self._feed.can_load_ahead and self._may_load(step):
             with self._randomness.preserved():  # Loading seeds the generators.
                 self._feed.load_ahead()
-        self._feed.send_ahead()
-        activity.add_data_wait(perf_counter() - started)
+        was_in_time = self._feed.send_ahead()
+        if not was_in_time:
+            activity.add_data_wait(perf_counter() - started)
         activity.enter(phase, batch)
 
     def _may_load(self, step: int) -> bool:

@@ -59,5 +59,8 @@ class Phases(Protocol):
     def begin_batch(self, update: str | None) -> None:
         """A batch of this update begins. Only a loop with several updates in a step needs it."""
 
+    def note_loading_ahead(self, seconds: float) -> None:
+        """The last backward pass was followed by this wait for the next step's batch."""
+
     def end_batches(self, update: str | None) -> None:
         """The update's last backward pass is over. It goes with `begin_batch`."""

@@ -41,6 +41,8 @@ class _UnderWay:
 
     callers_exception: BaseException | None
     training: bool = False
+    data_wait: float = 0.0
+    """`run.data_wait` at the latest backward pass."""
     loads: list[Span] = attrs.Factory(list)
     eval_batches: list[Span] = attrs.Factory(list)
     scored: bool = False
@@ -160,15 +162,19 @@ class Telemetry:
         self._launch.phases.begin_batch(update)
 
     @hookimpl(wrapper=True, tryfirst=True)
-    def backward(self) -> Wrapper:
+    def backward(self, run: Run) -> Wrapper:
+        self._under_way.data_wait = run.data_wait
         phases = self._launch.phases
         phases.switch_to("backward")
         yield
         phases.switch_to("optimizer")
 
     @hookimpl(tryfirst=True)
-    def on_gradients(self, update: str | None) -> None:
-        self._launch.phases.end_batches(update)
+    def on_gradients(self, run: Run, update: str | None) -> None:
+        phases = self._launch.phases
+        if seconds := run.data_wait - self._under_way.data_wait:
+            phases.note_loading_ahead(seconds)
+        phases.end_batches(update)
 
     @hookimpl(tryfirst=True)
     def on_step_end(self) -> None:

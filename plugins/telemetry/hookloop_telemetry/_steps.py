@@ -68,6 +68,13 @@ class StepTimer:
         elif len(self._updates) > 1 and self.edges:
             self._turn_to_next_batch("forward")
 
+    def note_loading_ahead(self, seconds: float) -> None:
+        """Takes that time from the start of the optimizer's phase, where no hook marks it."""
+        if self._in_batches and self.edges and self.edges[-2] == OPTIMIZER:
+            start = self.edges[-1]
+            end = min(start + round(seconds * 1e9), time.perf_counter_ns())
+            self.edges[-2:] = DATA_WAIT, start, OPTIMIZER, end
+
     def end_batches(self, update: str | None) -> None:
         if not self._in_batches:  # This rank had no batch.
             self._begin_update(update, "optimizer")

@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import sys
+import time
 from concurrent.futures import Future
 
 import numpy as np
@@ -11,11 +12,13 @@ import pytest
 import torch
 
 import hookloop
+from hookloop._loop import batches, prefetch
+from hookloop.testing._stand_in.streams import Stream
 from hookloop_checkpoint import Checkpoint
 from hookloop_telemetry import Telemetry, _steps
 from hookloop_telemetry._durations import DurationStats
 from hookloop_telemetry._spans import SpanRecorder
-from processes import in_a_process, on_ranks
+from processes import in_a_process, on_ranks, on_stand_in
 from scarcity import Scarcity
 from support import Regression, plugin, rows, scored_by, train, weights
 from tagging import Tagging
@@ -46,6 +49,31 @@ def test_the_spans_of_a_resumed_run_nest_as_documented(written):
         "test": {"test_batch"},
     }
     assert [span["attributes"]["step"] for span in written.spans("step", launch=2)] == [2, 3]
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_loading_ahead_is_a_data_wait_unless_the_device_is_busy(
+    clock, written, monkeypatch, is_busy
+):
+    monkeypatch.setattr(Stream, "query", lambda _: not is_busy)
+    for module in (batches, prefetch):
+        monkeypatch.setattr(module, "perf_counter", time.perf_counter)
+    task = hookloop.Task(
+        model=lambda: torch.nn.Linear(1, 1),
+        train=range(12),
+        collate=lambda samples: clock.spend(5) or torch.ones(len(samples), 1),
+        loss=lambda model, batch: model(batch).mean(),
+    )
+
+    def job(_waits):
+        slow = clock.taking(compute_loss=2, backward=3)
+        return train(task, slow, Telemetry(), steps=2, device="stand_in").data_wait
+
+    assert on_stand_in(job) == [5 if is_busy else 10]
+    step = written.spans("step")[0]
+    phases = [(s["name"], *clock.interval(s)) for s in written.spans() if s["parent"] == step["id"]]
+    ending = [("optimizer", 10, 15)] if is_busy else [("data_wait", 10, 15), ("optimizer", 15, 15)]
+    assert phases == [("data_wait", 0, 5), ("forward", 5, 7), ("backward", 7, 10), *ending]
 
 
 def test_a_step_of_two_batches_has_the_hand_worked_phases(clock, written):

@@ -22,6 +22,9 @@ class Stream(torch.Stream):
     def wait_stream(self, stream: "Stream") -> None:  # type: ignore[override]
         self.waited_for[id(stream)] = stream.made
 
+    def query(self) -> bool:
+        return True
+
 
 class Streams:
     """Owns the current stream, and the rules for a tensor that was made on a side stream."""
