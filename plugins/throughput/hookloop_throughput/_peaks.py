@@ -87,12 +87,13 @@ def measured_peak(device: torch.device, kind: str) -> float | None:
 
 def _time_product(size: int, dtype: torch.dtype, device: torch.device) -> float:
     # Random values, as zeros draw less power and so run faster. The run's generators are not used.
-    generator = torch.Generator(device).manual_seed(0)
-    matrices = torch.randn(3, size, size, dtype=dtype, device=device, generator=generator)
-    left, right, product = matrices.unbind()
+    # Not every device offers a generator of one's own, so the values are drawn on the host.
+    generator = torch.Generator().manual_seed(0)
+    matrix = torch.randn(size, size, device="cpu", generator=generator).to(device, dtype)
+    product = torch.empty_like(matrix)
     times = []
     for _ in range(10):
         started = synchronized_time(device)
-        torch.mm(left, right, out=product)
+        torch.mm(matrix, matrix, out=product)
         times.append(synchronized_time(device) - started)
     return min(times)

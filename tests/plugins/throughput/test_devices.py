@@ -100,7 +100,7 @@ def test_measuring_finds_the_rate_of_the_products_that_fit(monkeypatch, largest,
             raise torch.OutOfMemoryError
         elapsed[0] += 2 * size**3 / (5e9 if size == 256 else 1e10) / 1000
 
-    monkeypatch.setattr(torch, "randn", lambda *shape, **_: torch.empty(shape, device="meta"))
+    monkeypatch.setattr(torch, "randn", lambda *shape, **_: torch.empty(shape))
     monkeypatch.setattr(torch, "mm", product)
     monkeypatch.setattr(_peaks, "synchronized_time", lambda device: elapsed[0])
     assert measured_peak(CPU, "fp32") == (peak and pytest.approx(1000 * peak))
