@@ -76,7 +76,7 @@ class ManualGradients:
 
     def loss_and_weight(self) -> tuple[float | None, float]:
         """Over all ranks. The loss is None if none has come through `backward`."""
-        loss = None if self._loss is None else sum(self._topology.gather(float(self._loss)))
+        loss = None if self._loss is None else self._topology.combine(float(self._loss), sum)
         return loss, self._weight
 
     def share_buffers(self) -> None:
@@ -86,7 +86,7 @@ class ManualGradients:
     def _share_of(self, weight: float) -> tuple[float, float]:
         """This rank's share of the ranks' total weight, and that total."""
         check_weight("loss", weight)
-        total = sum(self._topology.gather(weight))
+        total = self._topology.combine(weight, sum)
         return weight / total if total else 0.0, total
 
 
