@@ -296,6 +296,16 @@ def test_when_nothing_fits_it_says_so_and_saves_no_size():
     )
 
 
+def test_a_recomputation_that_runs_out_names_a_size_to_set():
+    def optimizer_step(run):
+        scarcity.fits = 2
+        run.recompute()
+
+    scarcity = Scarcity(4)
+    with pytest.raises(torch.OutOfMemoryError, match=r"up to 4 samples\. Set it to 2\."):
+        fit("run", "auto", scarcity, plugin(optimizer_step=optimizer_step))
+
+
 def test_other_errors_are_not_retried():
     def fail():
         raise RuntimeError("shapes do not match")

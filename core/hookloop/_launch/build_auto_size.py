@@ -19,6 +19,7 @@ _AFFECT_MEMORY = (
     "strategy",
     "shard",
     "shard_ranks",
+    "gather_in_fp32",
     "activation_checkpointing",
 )
 

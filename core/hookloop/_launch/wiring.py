@@ -182,6 +182,7 @@ class Wiring:
             randomness=self._randomness,
             metrics=own.metrics,
             position=own.position,
+            auto_size=job.auto_size,
         )
         step = Step(
             batches=batches,

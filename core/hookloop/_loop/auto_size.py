@@ -132,6 +132,14 @@ class AutoSize:
             return False
         return feed.can_repeat_step
 
+    def explain_in_recompute(self, error: Exception) -> None:
+        size = self._sources["train"].batching.batch_size
+        if is_out_of_memory(error) and size > 1:
+            error.add_note(
+                "train.micro_batch_size is auto, but an optimizer that computes the gradient again "
+                f"must get the same batches, of up to {size} samples. Set it to {size // 2}."
+            )
+
     def _shrink(self, feed: Feed) -> None:
         source, split = self._sources[feed.split], feed.split
         failed = feed.largest_batch()

@@ -4,6 +4,7 @@ import attrs
 import torch
 
 from hookloop._data.randomness import Randomness
+from hookloop._loop.auto_size import AutoSize
 from hookloop._loop.forward import Forward
 from hookloop._loop.position import Position
 from hookloop._loop.step_batches import StepBatches
@@ -22,6 +23,7 @@ class Closure:
     _randomness: Randomness
     _metrics: Metrics
     _position: Position
+    _auto_size: AutoSize | None
 
     def is_available(self) -> bool:
         return self._updates.result.is_stepping
@@ -30,7 +32,12 @@ class Closure:
         """Returns the loss at the current weights, and leaves its clipped gradient."""
         update = self._updates.current
         while True:
-            self.repeat_passes(update)
+            try:
+                self.repeat_passes(update)
+            except Exception as error:
+                if self._auto_size is not None:
+                    self._auto_size.explain_in_recompute(error)
+                raise
             if (loss := update.reduce_again(self._position.step + 1)) is not None:
                 return loss
 
