@@ -1,12 +1,15 @@
 """`train.compile` with options, and `train.tf32`. Nothing here generates C++, which is slow."""
 
 import copy
+import itertools
 import logging
 from types import SimpleNamespace
 
+import attrs
 import pytest
 import torch
 from torch import nn
+from torch._inductor.cudagraph_trees import MarkStepBox
 from torch.backends import cuda, cudnn
 
 import hookloop
@@ -98,6 +101,62 @@ def test_the_mode_reaches_torch(compiler, blocks, calls):
     assert read_config("runs/run")["train"]["compile"] == {"mode": "max-autotune", "blocks": blocks}
 
 
+class GraphMemory:
+    """Takes the place of inductor, and spoils what its graphs have made as CUDA graphs do.
+
+    It follows `can_start_new_generation` in torch's cudagraph_trees.py.
+    """
+
+    def __init__(self):
+        self.made, self.iteration, self.awaits_backward = [], None, False
+        self._compile = torch.compile
+
+    def compile(self, function, mode=None):
+        return self._compile(function, backend=self)
+
+    def __call__(self, graph, _inputs):
+        def run(*inputs):
+            marked = MarkStepBox.mark_step_counter
+            if marked != self.iteration if marked else not self.awaits_backward:
+                while self.made:
+                    self.made.pop().fill_(255)  # which makes NaNs
+            self.iteration, self.awaits_backward = marked, torch.is_grad_enabled()
+            inputs = [each.view_as(each) for each in inputs]
+            for each in (each for each in inputs if each.requires_grad):
+                each.register_hook(self._gradient)
+            outputs = graph(*inputs)
+            self.made += [output.untyped_storage() for output in outputs]
+            return outputs
+
+        return run
+
+    def _gradient(self, gradient):
+        gradient = gradient.clone(memory_format=torch.contiguous_format)
+        self.made.append(gradient.untyped_storage())
+        self.awaits_backward = False
+        return gradient
+
+
+@pytest.mark.parametrize("blocks", [[], ["Block"]])
+def test_gradients_and_outputs_outlast_the_memory_of_cuda_graphs(monkeypatch, blocks):
+    def fit(choice):
+        outputs = []
+
+        def loss(model, batch):
+            outputs.append(output := model(batch))
+            return output.tanh().mean()
+
+        task = attrs.evolve(deep(), model=lambda: nn.Sequential(Block(), Block()), loss=loss)
+        run = train(task, steps=2, micro_batch_size=2, compile=choice, sections=SGD)
+        return whole_weights(run), outputs
+
+    torch.compiler.reset()
+    monkeypatch.setattr(MarkStepBox, "mark_step_counter", 0)
+    monkeypatch.setattr(torch, "compile", GraphMemory().compile)
+    torch.testing.assert_close(fit({"mode": "reduce-overhead", "blocks": blocks}), fit(False))
+    torch.compiler.reset()
+
+
 @pytest.mark.parametrize(
     ("choice", "words"),
     [
@@ -130,6 +189,20 @@ def test_tf32_is_set_for_the_launch_alone(choice, set_by_program):
     outcome = in_a_process(job)
     expected = [set_by_program, True, True] if choice is None else [choice] * 3
     assert outcome.value == expected, outcome.trace
+
+
+def test_tf32_leaves_torchs_older_setting_readable_whatever_the_program_has_set():
+    """Autotuning and flex attention read it, and it raises if it disagrees with the newer ones."""
+
+    def job():
+        during, read = [], torch.get_float32_matmul_precision
+        for before, choice in itertools.product(("highest", "high", "medium"), (True, False)):
+            torch.set_float32_matmul_precision(before)
+            train(None, plugin(on_step_end=lambda: during.append(read())), steps=1, tf32=choice)
+            assert read() == before
+        return during
+
+    assert on_ranks(1, job) == [["high", "highest"] * 3]
 
 
 def test_tf32_counts_as_maths_on_a_resume():

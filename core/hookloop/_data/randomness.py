@@ -61,17 +61,26 @@ class Randomness:
         if self._seed_device is not None:
             self._seed_device(seed)
 
-    @contextmanager
-    def preserved(self) -> Iterator[None]:
-        """Leaves the generators as it found them."""
+    def undo_point(self) -> Callable[[], None]:
+        """Returns what puts the generators back as they are now."""
         python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
         backend = self._backend if hasattr(self._backend, "get_rng_state") else None
         on_device = backend.get_rng_state(self._device) if backend else None
-        try:
-            yield
-        finally:
+
+        def undo() -> None:
             random.setstate(python)
             np.random.set_state(numpy)
             torch.set_rng_state(host)
             if backend:
                 backend.set_rng_state(on_device, self._device)
+
+        return undo
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Leaves the generators as it found them."""
+        undo = self.undo_point()
+        try:
+            yield
+        finally:
+            undo()

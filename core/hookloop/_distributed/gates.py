@@ -39,7 +39,8 @@ class Gates:
         """The block ends normally on all ranks or on none. One that leaves it must `abandon`."""
         own = [(g, name, getattr(g, name)) for g in self._groups() for name in _COLLECTIVES]
         for group, name, collective in own:
-            setattr(group, name, _Gated(collective, self._check))
+            kind = _Gated if group.mesh_info.shard_mesh_size > 1 else _GatedAllocation
+            setattr(group, name, kind(collective, self._check))
         try:
             yield
         finally:
@@ -81,3 +82,17 @@ class _Gated:
     def __call__(self, *args: object, **kwargs: object) -> object:
         self._check()
         return self._collective(*args, **kwargs)
+
+
+class _GatedAllocation:
+    """Stands in where one rank has all shards. FSDP then leaves the collective out, and goes from
+    its last allocation to the sum over the replicas."""
+
+    def __init__(self, collective: Any, check: Callable[[], None]) -> None:
+        self._collective = collective
+        self._check = check
+
+    def allocate(self, *args: object, **kwargs: object) -> object:
+        memory = self._collective.allocate(*args, **kwargs)
+        self._check()
+        return memory

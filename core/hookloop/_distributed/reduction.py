@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from hookloop._distributed.replicas import sum_leftovers, within_groups
 from hookloop._distributed.second_order import allowing_second_order
 from hookloop._distributed.sparse import sum_sparse
 from hookloop._distributed.tally import Tally, Total
@@ -107,6 +108,20 @@ class Reduction:
         if buffers := [b for b in self._buffers.current() if b is not None and not is_sharded(b)]:
             group = dist.distributed_c10d._get_default_group()
             dist._broadcast_coalesced(group, buffers, 1 << 28, self._buffer_source)
+
+
+class HybridSharded(Reduction):
+    """Owns the same sums under core's own HSDP, whose groups meet at an update's last batch."""
+
+    @contextmanager
+    def syncing(self, *, last: bool) -> Iterator[None]:
+        reach = nullcontext() if last else within_groups(self._sharded_modules)
+        with reach, super().syncing(last=last):
+            yield
+
+    def finish(self, parameters: Sequence[Tensor], norm: Callable[[bool], Tensor]) -> Tensor:
+        sum_leftovers(self._sharded_modules)
+        return super().finish(parameters, norm)
 
 
 class DataParallel(Reduction):
@@ -225,10 +240,18 @@ class DataParallel(Reduction):
 
 
 def reduction_for(
-    wrapped: nn.Module, model: nn.Module, topology: Topology, device: torch.device
+    wrapped: nn.Module,
+    model: nn.Module,
+    topology: Topology,
+    device: torch.device,
+    *,
+    sees_each_batch: bool,
 ) -> Reduction | None:
+    """`sees_each_batch` says that a plugin may use the gradients before the update's last batch."""
     if topology.size == 1:
         return None
+    if topology.has_replicas and not sees_each_batch:
+        return HybridSharded(wrapped, model, topology, device)
     kind = DataParallel if isinstance(wrapped, CoreDDP) else Reduction
     return kind(wrapped, model, topology, device)
 

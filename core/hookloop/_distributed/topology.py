@@ -40,6 +40,11 @@ class Topology:
         """The number of shares into which each step is cut."""
         return self.size
 
+    @property
+    def has_replicas(self) -> bool:
+        """Whether `mesh` has made several rows."""
+        return bool(self._mesh_groups)
+
     def act_as(self, rank: int) -> None:
         """Lets a single process pose as one rank of a larger job, to repeat that rank's work."""
         assert self.size == 1

@@ -32,6 +32,7 @@ from hookloop._loop.prediction import Predictor
 from hookloop._loop.run import Run
 from hookloop._loop.sampling import Sampling
 from hookloop._loop.sharded_calls import ShardedCalls, collective_modules
+from hookloop._model import cuda_graphs
 from hookloop._model.buffers import Buffers
 from hookloop._model.build import build_model
 from hookloop._model.compiling import CompiledForward, compiled
@@ -86,7 +87,7 @@ class Builder:
     def job(self) -> Job:
         """Builds the data, the model and the optimizers, in that order."""
         own, hooks, options = self._owners, self._hooks, self._recipe.config.train
-        randomness, device = self._randomness, own.setup.device
+        registry, randomness, device = self._recipe.registry, self._randomness, own.setup.device
         if options.tf32 is not None:
             self._at_end(set_tf32(options.tf32))
         data = DataBuilder(self._recipe, own, hooks, randomness)
@@ -97,9 +98,11 @@ class Builder:
         wrapped = require_module(hooks.parallelize(model=model), "parallelize")
         if self._recipe.purpose.trains:
             refuse_sharded_sparse(model)
-        reduction = reduction_for(wrapped, model, own.topology, device)
+        reduction = reduction_for(
+            wrapped, model, own.topology, device, sees_each_batch=registry.sees_each_batch
+        )
         if own.topology.size > 1 and (modules := collective_modules(wrapped)):
-            guards = self._recipe.registry.guards
+            guards = registry.guards
             self._at_end(ShardedCalls(modules, own.topology, guards, own.activity).close)
         if options.compile and not self._compiling.blocks:
             wrapped = compiled(wrapped, model, self._compiling)
@@ -110,7 +113,7 @@ class Builder:
             ),
         ) or ((), {})
         own.setup.note_optimizers(optimizers, named)
-        manual = self._recipe.registry.optimizes_manually
+        manual = registry.optimizes_manually
         if named and not manual:
             self._refuse_unmarked("train_step", "or the named optimizers all step together")
 
@@ -119,9 +122,7 @@ class Builder:
         auto_size = build_auto_size(self._recipe, own, hooks, wrapped, feeds, lock_step=lock_step)
         for feed in feeds.values():
             self._at_end(feed.close)
-        seeded = places_to_seed(
-            self._recipe.registry, optimizers_draw=any(map(may_use_randomness, optimizers))
-        )
+        seeded = places_to_seed(registry, optimizers_draw=any(map(may_use_randomness, optimizers)))
         events = Events(hooks, seeded, randomness, own.position, own.activity)
         sampling = data.sampling(feeds["train"])
         updates = build_updates(self._recipe, own, model, events, reduction)
@@ -130,10 +131,11 @@ class Builder:
         forward = Forward(
             *(wrapped, Buffers(model), options.precision, device, hooks, randomness, own.metrics),
             needs_loss=not manual,
+            graphs=self._cuda_graphs(model),
         )
         # A save needs every rank, and no collective may follow a failure.
         rescues = self._saves and own.topology.size == 1
-        footprint = Footprint(model, optimizers, self._recipe.registry, enabled=rescues)
+        footprint = Footprint(model, optimizers, registry, enabled=rescues)
         modes = OptimizerModes(optimizers)
         evaluator = Evaluator(
             model=model,
@@ -160,8 +162,8 @@ class Builder:
             activity=own.activity,
             topology=own.topology,
         )
-        self._at_end(self._recipe.registry.add_defaults(defaults))
-        self._at_end(self._recipe.registry.speed_up(hooks, self._run))
+        self._at_end(registry.add_defaults(defaults))
+        self._at_end(registry.speed_up(hooks, self._run))
         return Job(
             model=model,
             feeds=feeds,
@@ -212,7 +214,8 @@ class Builder:
         own.setup.note_model(model)
         classes = options.activation_checkpointing
         for module in of_classes(model, classes, "train.activation_checkpointing"):
-            self._at_end(RecomputedForward(module, own.metrics.muted).remove)
+            recomputed = RecomputedForward(module, own.metrics.muted, self._randomness.undo_point)
+            self._at_end(recomputed.remove)
         for module in of_classes(model, self._compiling.blocks, "train.compile.blocks"):
             self._at_end(CompiledForward(module, self._compiling, self._in_batch).remove)
         if own.topology.rank == 0 and self._recipe.purpose.trains:
@@ -223,6 +226,13 @@ class Builder:
     def _compiling(self) -> CompileOptions:
         chosen = self._recipe.config.train.compile
         return chosen if isinstance(chosen, CompileOptions) else CompileOptions()
+
+    def _cuda_graphs(self, model: nn.Module) -> cuda_graphs.CudaGraphs | None:
+        if self._compiling.mode not in cuda_graphs.MODES:
+            return None
+        groups = (group for each in self._owners.setup.optimizers for group in each.param_groups)
+        trained = (parameter for group in groups for parameter in group["params"])
+        return cuda_graphs.CudaGraphs([*model.parameters(), *trained])
 
     def _in_batch(self) -> bool:
         return self._owners.activity.phase in ("forward", "evaluation")

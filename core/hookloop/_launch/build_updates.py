@@ -63,9 +63,8 @@ def build_updates(
 
 def _deferral(registry: Registry, own: Owners, model: nn.Module) -> Deferral:
     losses = [plugin for plugin in registry.implementers("compute_loss") if not plugin.observes]
-    # A plugin in these hooks may keep or change each batch's gradient, which no repeat undoes.
-    sees_each_batch = registry.may_steer("backward", "on_batch_end")
-    is_possible = own.setup.device.type != "cpu" and not sees_each_batch
+    # No repeat undoes what a plugin has done with a batch's gradient.
+    is_possible = own.setup.device.type != "cpu" and not registry.sees_each_batch
     return Deferral(model, losses, own.topology, is_possible=is_possible)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.backends import cuda, cudnn
+from torch.backends import cuda, cudnn, mkldnn
 
 from hookloop._config.schema import TrainOptions
 
@@ -17,14 +17,18 @@ def set_tf32(allowed: bool) -> Callable[[], None]:
     """Sets it for products, convolutions and recurrent layers. Returns a function that undoes it.
 
     torch has an old and a new form of each setting. Writing the old one sets both, and reading it
-    raises if a program has set the new one alone. So this writes the old and reads the new.
+    raises if the two disagree. So this writes the old and reads the new. The old form for products
+    covers the CPU's too, and inductor reads it.
     """
-    operations: list[Any] = [cuda.matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
-    before = [operation.fp32_precision for operation in operations]
+    operations: list[Any] = [cuda.matmul, mkldnn.matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
+    on_gpu, on_cpu, in_cudnn, _ = before = [operation.fp32_precision for operation in operations]
     cuda.matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    operations[1].fp32_precision = "ieee"
 
     def undo() -> None:
-        cuda.matmul.allow_tf32, cudnn.allow_tf32 = before[0] == "tf32", before[1] == "tf32"
+        old_form = "medium" if on_cpu == "bf16" else "high" if on_gpu == "tf32" else "highest"
+        torch.set_float32_matmul_precision(old_form)
+        cudnn.allow_tf32 = in_cudnn == "tf32"
         for operation, precision in zip(operations, before, strict=True):
             operation.fp32_precision = precision
 

@@ -13,6 +13,7 @@ from hookloop._loop.batches import Batch
 from hookloop._metrics.mean import Mean, is_bare, is_void, read_result
 from hookloop._metrics.metrics import Metrics
 from hookloop._model.buffers import Buffers
+from hookloop._model.cuda_graphs import CudaGraphs
 from hookloop._model.half_weights import HALF_TYPES
 from hookloop._plugins.registry import Hooks
 
@@ -38,10 +39,12 @@ class Forward:
         metrics: Metrics,
         *,
         needs_loss: bool = True,
+        graphs: CudaGraphs | None = None,
     ) -> None:
         """`needs_loss` says whether a training pass must return one."""
         self.model = model
         self._needs_loss = needs_loss
+        self._graphs = graphs
         self._buffers = buffers
         self._precision = precision
         self._dtype = HALF_TYPES.get(precision)
@@ -60,7 +63,7 @@ class Forward:
         return losses
 
     def predict(self, batch: Batch) -> object:
-        self._randomness.set(batch.seed)
+        self._begin_pass(batch)
         with autocast(self._precision, self._device):
             return self._hooks.predict_batch(model=self.model, batch=batch.data)
 
@@ -125,8 +128,13 @@ class Forward:
                 "is not 'train', or compute it under torch.enable_grad()."
             )
 
-    def _call_hook(self, batch: Batch) -> Any:
+    def _begin_pass(self, batch: Batch) -> None:
         self._randomness.set(batch.seed)
+        if self._graphs is not None:
+            self._graphs.begin_pass()
+
+    def _call_hook(self, batch: Batch) -> Any:
+        self._begin_pass(batch)
         if self._dtype is None:
             return self._hooks.compute_loss(model=self.model, batch=batch.data)
         with torch.autocast(self._device.type, self._dtype):

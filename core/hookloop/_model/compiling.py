@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from hookloop._config.schema import CompileOptions
+from hookloop._model import cuda_graphs
 from hookloop._model.modules import has_forward, require_module
 from hookloop._model.stand_in import StandInForward
 
@@ -20,7 +21,10 @@ def compiled(wrapped: nn.Module, model: nn.Module, options: CompileOptions) -> n
             "train.compile has no effect, because it compiles the model's forward, and this model "
             "has none. Name the classes of its parts, as in `compile: {blocks: [Generator]}`."
         )
-    return require_module(_compile(wrapped, options), "torch.compile")
+    module = require_module(_compile(wrapped, options), "torch.compile")
+    if options.mode in cuda_graphs.MODES:  # This module's own hooks lie outside the graph.
+        module.register_forward_hook(lambda _module, _inputs, output: cuda_graphs.lasting(output))
+    return module
 
 
 class CompiledForward(StandInForward):
@@ -36,14 +40,17 @@ class CompiledForward(StandInForward):
         super().__init__(module)
         self._compiled = _compile(self._forward, options)
         self._in_batch = in_batch
+        self._uses_graphs = options.mode in cuda_graphs.MODES
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_compiling():  # It lies inside another block.
             return self._forward(*args, **kwargs)
         # Sampling has inputs of ever new shapes, so it is not worth compiling. A pass with a
         # gradient always is compiled, as it may be recomputed at any time and must then match.
-        is_compiled = torch.is_grad_enabled() or self._in_batch()
-        return (self._compiled if is_compiled else self._forward)(*args, **kwargs)
+        if not (torch.is_grad_enabled() or self._in_batch()):
+            return self._forward(*args, **kwargs)
+        output = self._compiled(*args, **kwargs)
+        return cuda_graphs.lasting(output) if self._uses_graphs else output
 
 
 def _compile(function: Callable[..., Any], options: CompileOptions) -> Callable[..., Any]:

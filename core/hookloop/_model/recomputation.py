@@ -15,23 +15,27 @@ _SMALL = 1 << 16
 
 Place = tuple[nn.Module, str]
 Muting = Callable[[], AbstractContextManager[object]]
+Undo = Callable[[], None]
 
 
 class RecomputedForward(StandInForward):
     """Stands in for one module's `forward`, and owns the knowledge of which buffers it changes.
 
     The second pass must compute what the first did, and change nothing. So it runs on copies of
-    the buffers as the first pass found them, and what it logs or counts is dropped.
+    the buffers as the first pass found them, and what it logs or counts is dropped. It gets the
+    same draws too: torch alone repeats neither Python's and NumPy's, nor those of MPS.
     """
 
-    def __init__(self, module: nn.Module, muted: Muting) -> None:
+    def __init__(self, module: nn.Module, muted: Muting, note_draws: Callable[[], Undo]) -> None:
+        """`note_draws` returns what puts the generators back as they are at its call."""
         super().__init__(module)
+        self._note_draws = note_draws
         self._muted = muted
         self._constant: set[Place] = set()
         self._changing: set[Place] = set()
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        found: list[dict[Place, Tensor]] = []
+        found: list[tuple[dict[Place, Tensor], Undo]] = []
 
         # Everything is passed by position, since torch keeps a device's random state only for the
         # tensors that it finds there.
@@ -40,11 +44,11 @@ class RecomputedForward(StandInForward):
             if torch.compiler.is_compiling():  # A compiled graph repeats no write by itself.
                 return self._forward(*plain, **named)
             if found:
-                with self._repeating(found[0]):
+                with self._repeating(*found[0]):
                     return self._forward(*plain, **named)
-            found.append(self._copy_buffers())
+            found.append((buffers := self._copy_buffers(), self._note_draws()))
             result = self._forward(*plain, **named)
-            self._learn_from(found[0])
+            self._learn_from(buffers)
             return result
 
         if not torch.is_grad_enabled():
@@ -69,7 +73,9 @@ class RecomputedForward(StandInForward):
                     del before[place]
 
     @contextmanager
-    def _repeating(self, before: dict[Place, Tensor]) -> Iterator[None]:
+    def _repeating(self, before: dict[Place, Tensor], rewind_draws: Undo) -> Iterator[None]:
+        restore_draws = self._note_draws()
+        rewind_draws()
         now = {place: getattr(*place) for place in before}
         for (owner, name), copy in before.items():
             setattr(owner, name, copy.clone())
@@ -77,5 +83,6 @@ class RecomputedForward(StandInForward):
             with self._muted():
                 yield
         finally:
+            restore_draws()
             for (owner, name), buffer in now.items():
                 setattr(owner, name, buffer)

@@ -194,6 +194,11 @@ class Registry:
         """Whether the task goes backward and steps by itself. It may know only once it is built."""
         return getattr(self.instances["task"], "manual_optimization", False) is True
 
+    @property
+    def sees_each_batch(self) -> bool:
+        """Whether a plugin may keep or change the gradients after any one backward pass."""
+        return self.optimizes_manually or self.may_steer("backward", "on_batch_end")
+
     def may_steer(self, *hooks: str) -> bool:
         """Whether any plugin other than an observer implements any of `hooks`."""
         return any(not plugin.observes for hook in hooks for plugin in self.implementers(hook))

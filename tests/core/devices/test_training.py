@@ -1,5 +1,8 @@
 """Core and the plugins on a second device, against the plain loop on the CPU."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -22,7 +25,7 @@ EVERY_PLUGIN = {
     "progress": {},
     "telemetry": {"sample_every": 2},
     "tensorboard": {"gradients_every": 2, "weights_every": 2, "sensitivity_steps": 2},
-    "throughput": {"peak_flops": 1e12},
+    "throughput": {"peak_flops": "measure"},
 }
 
 
@@ -75,6 +78,29 @@ def test_a_run_moves_between_the_device_and_the_cpu():
         return [fit("moved", *launch) for launch in [(DEVICE, 2), ("cpu", 4), (DEVICE, 6)]][-1]
 
     torch.testing.assert_close(on_stand_in(move, "mps")[0], fit("stayed", "cpu", 6))
+
+
+class Drawing(nn.Linear):
+    def forward(self, inputs):
+        scale = random.random() + np.random.rand() + torch.rand(()).item()
+        return nn.functional.dropout(super().forward(inputs) * scale).tanh()
+
+
+def test_a_recomputed_module_gets_the_same_draws_from_every_generator():
+    task = Task(
+        model=lambda: nn.Sequential(Drawing(4, 4), Drawing(4, 4)),
+        train=torch.eye(4),
+        loss=lambda model, batch: model(batch).mean(),
+    )
+
+    def fit(device, recomputed):
+        options = {"device": device, "activation_checkpointing": recomputed, "sections": SGD}
+        return weights(train(task, steps=2, **options))
+
+    def compare(_waits):
+        return [torch.equal(fit(each, []), fit(each, ["Drawing"])) for each in ("cpu", DEVICE)]
+
+    assert on_stand_in(compare, "mps") == [[True, True]]
 
 
 def test_half_precision_stays_near_the_plain_loop():

@@ -1,5 +1,6 @@
 """Groups of ranks that each shard a copy of the model train as one plain loop does."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from hookloop._distributed.topology import Topology
 from hookloop.kit import is_replica, local_shard
 from hookloop_checkpoint import load
 from processes import on_ranks, outcomes_on_ranks
+from scarcity import Scarcity
 from support import plugin, train, whole_weights
 from tagging import SGD, Tagging, in_steps, plain_loop
 
@@ -55,6 +57,56 @@ def test_four_ranks_have_the_plain_loops_weights_and_gradient_norm():
         [(3, False), (3, True), (3, True), (3, True)],
         [(1, False), (1, False), (1, False), (0, False)],
     ]
+
+
+def test_the_groups_meet_once_an_update_unless_a_plugin_looks_sooner(monkeypatch):
+    sums, all_reduce = [], dist.all_reduce
+
+    def counting(tensor, *arguments, group=None, **options):
+        sums.append(group is not None and group.size() == 2)
+        return all_reduce(tensor, *arguments, group=group, **options)
+
+    monkeypatch.setattr(dist, "all_reduce", counting)
+
+    def loss(model, batch):
+        """The update's last batches call the second part, and the others the first."""
+        return model[int(batch.sum()) % 3 // 2](batch).square().mean()
+
+    def fit(*plugins):
+        task = hookloop.Task(
+            model=lambda: nn.ModuleList([nn.Linear(1, 3), nn.Linear(1, 3)]),
+            train=torch.arange(24.0)[:, None],
+            loss=loss,
+        )
+        sums.clear()
+        options = {"batch_size": 12, "micro_batch_size": 1, "shuffle": False, "clip_norm": 1}
+        return whole_weights(train(task, *plugins, steps=2, sections=SGD, **options, **HSDP))
+
+    def job():
+        looks = plugin(on_batch_end=lambda: None)
+        return [(fit(*plugins), sum(sums)) for plugins in ([], [looks])]
+
+    for (late, few), (early, many) in on_ranks(4, job):
+        torch.testing.assert_close([late, early], [fit()] * 2, atol=1e-5, rtol=0)
+        assert (few, many) == (4, 6)
+
+
+def test_one_rank_runs_out_of_memory_in_groups_of_any_size():
+    task = Tagging(samples=17)
+
+    def job():
+        def fit(size):
+            scarcity = Scarcity(1, "backward", lambda run: (run.rank, run.step) == (1, 1))
+            options = PLAIN | HSDP | {"shard_ranks": size, "epochs": 1, "timeout": 60}
+            run = train(task, scarcity, micro_batch_size="auto", sections=SGD, **options)
+            return whole_weights(run), scarcity.retries
+
+        return fit(1), fit(2)
+
+    model, _ = plain_loop(task, in_steps(task.data("train"), 8))
+    for weights, retries in itertools.chain(*on_ranks(4, job)):
+        torch.testing.assert_close(weights, whole_weights(model), atol=1e-5, rtol=0)
+        assert retries == [(1, "train", 1)]
 
 
 def tied_task():
