@@ -58,6 +58,7 @@ class _Parser(yaml.SafeLoader):
 
     def scan_flow_scalar(self, style: str) -> yaml.ScalarToken:
         token: yaml.ScalarToken = self._scan_quoted(style)
+        assert token.start_mark is not None
         written = self._text[token.start_mark.index : self.index]
         self.line -= sum(map(written.count, _OLD_LINE_ENDS))
         # JSON escapes a character beyond U+FFFF as two surrogates, which this joins.
@@ -69,6 +70,8 @@ class _Parser(yaml.SafeLoader):
     def scan_plain(self) -> yaml.ScalarToken:
         start = self.index
         token: yaml.ScalarToken = self._scan_plain()
+        assert token.start_mark is not None
+        assert token.end_mark is not None
         written = self._text[start : token.end_mark.index]
         if "\t" in written and not self.flow_level:
             for number, line in enumerate(written.splitlines()[1:], token.start_mark.line + 1):
