@@ -75,7 +75,7 @@ class Guards:
         call, calls, observes = Call(plugin, hook), self.calls, plugin.observes
 
         def timed(resume: Callable[[Any], object], value: object) -> object:
-            return self._timed(plugin, hook, _advance, resume, value)
+            return self._timed(plugin, hook, advance, resume, value)
 
         def guarded(*args: object) -> Generator[None, object, object]:
             if plugin.failed and hook != "on_run_end":
@@ -83,7 +83,7 @@ class Guards:
             wrapper = function(*args)
             calls.append(call)
             try:
-                if (timed if self.timers else _advance)(wrapper.send, None) is not _YIELDED:
+                if (timed if self.timers else advance)(wrapper.send, None) is not _YIELDED:
                     raise RuntimeError("the wrapper ended without a yield. It must yield once.")
             except BaseException as error:
                 if not self._absorb(plugin, hook, error):
@@ -101,12 +101,12 @@ class Guards:
                 inner_error = error
 
             calls.append(call)
-            advance = timed if self.timers else _advance
+            proceed = timed if self.timers else advance
             try:
                 if inner_error is None:
-                    answer = advance(wrapper.send, result)
+                    answer = proceed(wrapper.send, result)
                 else:
-                    answer = advance(wrapper.throw, inner_error)
+                    answer = proceed(wrapper.throw, inner_error)
                 if answer is _YIELDED:
                     raise RuntimeError("the wrapper yielded twice. It must yield once.")
                 if has_result and answer is None and result is not None:
@@ -166,7 +166,8 @@ class Guards:
 _YIELDED = object()
 
 
-def _advance(resume: Callable[[Any], object], value: object) -> object:
+def advance(resume: Callable[[Any], object], value: object) -> object:
+    """Resumes a wrapper with its `send` or `throw`. If it then ends, this returns its result."""
     try:
         resume(value)
     except StopIteration as stop:
