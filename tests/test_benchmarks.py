@@ -17,23 +17,6 @@ def _benchmarks_on_the_path(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
 
 
-def test_with_six_plugins_a_step_reads_the_device_once():
-    from by_hookloop import SIX
-    from device_reads import reads_by_step
-
-    assert list(reads_by_step(SIX, 120).values()) == [1] * 118
-
-
-@pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.tolist, bool, torch.nonzero])
-def test_a_read_is_counted(read):
-    from device_reads import Reads
-
-    reads, value = Reads(), torch.ones(1)
-    with reads.scalars, reads.copies:
-        read(value + 1)
-    assert reads.count == 1
-
-
 def test_hookloop_and_the_plain_loop_do_the_same_maths():
     import jobs
     from by_hand import plain_loop

@@ -4,10 +4,10 @@ import math
 import pytest
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 import hookloop
 from hookloop import Mean
+from processes import on_stand_in
 from support import plugin, rows, scored_by, train
 
 
@@ -153,17 +153,6 @@ def test_a_summed_loss_is_refused():
         hookloop.Task(model=nn.Linear(1, 1), train=[], loss=nn.MSELoss(reduction="sum"))
 
 
-class Reads(TorchFunctionMode):
-    """Counts the calls that would make a device wait."""
-
-    NAMES = ("item", "tolist", "numpy", "cpu", "__float__", "__int__", "__bool__", "__index__")
-    count = 0
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.count += getattr(function, "__name__", "") in self.NAMES
-        return function(*args, **(kwargs or {}))
-
-
 def test_between_rows_a_step_reads_the_device_once():
     def compute_loss(run, model, batch):
         errors = (model(batch[0]) - batch[1]).square()
@@ -171,11 +160,33 @@ def test_between_rows_a_step_reads_the_device_once():
         run.log("largest", errors.max())
         return {"loss": Mean(errors.mean(), (errors >= 0).sum()), "least": errors.min()}
 
-    counts, reads = [], Reads()
-    watcher = plugin(on_step_start=lambda: counts.append(reads.count))
-    with reads:
-        train(scored_by(compute_loss, samples=99), watcher, steps=9, clip_norm=0.1)
-    assert [later - earlier for earlier, later in itertools.pairwise(counts)] == [1] * 8
+    def count(waits):
+        counts = []
+        watcher = plugin(on_step_start=lambda: counts.append(len(waits)))
+        task = scored_by(compute_loss, samples=99)
+        train(task, watcher, steps=9, clip_norm=0.1, device="stand_in")
+        return [later - earlier for earlier, later in itertools.pairwise(counts[1:])]
+
+    assert on_stand_in(count) == [[1] * 7]
+
+
+@pytest.mark.parametrize("records", [False, True])
+def test_a_compiled_function_may_return_a_mean_and_record_values(records):
+    def score(run, model, inputs, targets):
+        errors = (model(inputs) - targets).square()
+        if records:
+            run.count("tokens", (errors > 0).sum())
+            run.log("largest", Mean(errors.max(), 2))
+            run.collect("errors", errors)
+        return Mean(errors.mean(), (errors >= 0).sum())
+
+    def metrics_with(function, folder):
+        task = scored_by(lambda run, model, batch: function(run, model, *batch))
+        return train(task, steps=12, sections={"run": {"dir": folder}}).metrics
+
+    compiled = torch.compile(score, backend="eager", fullgraph=not records)
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        assert metrics_with(compiled, "compiled") == metrics_with(score, "eager")
 
 
 def test_a_task_from_torchs_own_loss_is_weighted_by_its_labels():

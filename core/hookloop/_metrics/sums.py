@@ -17,13 +17,13 @@ _MAX_WAITING = 16_384
 
 
 def keep(value: Tensor | float) -> Tensor | float:
-    """A copy that holds no graph and that no later in-place change can reach."""
+    """A copy that holds no graph and that no later in-place change can reach.
+
+    It stays a tensor only where reading it would mean waiting for a device.
+    """
     if isinstance(value, (float, int)) or not isinstance(value, Tensor):  # the first is quicker
         return float(value)
-    value = value.detach() if value.ndim == 0 else value.detach().reshape(())
-    if value.is_floating_point() or not value.is_cpu:
-        return value.clone()
-    return value.to(torch.float64)  # which holds a count exactly
+    return float(value.item()) if value.is_cpu else value.detach().reshape(()).clone()
 
 
 def read_all(kept: Sequence[Tensor | float], vector: Tensor | None = None) -> list[float]:
@@ -34,17 +34,18 @@ def read_all(kept: Sequence[Tensor | float], vector: Tensor | None = None) -> li
     values: list[Any] = list(kept)
     by_device: dict[int, list[int]] = {}
     for index, value in enumerate(values):
-        if type(value) is not float:  # The device's number is quicker to get than the device.
+        if type(value) is float:
+            continue
+        if value.is_cpu:
+            values[index] = value.item()
+        else:  # The device's number is quicker to get than the device.
             by_device.setdefault(value.get_device(), []).append(index)
     for device, indices in by_device.items():
-        if device < 0:
-            numbers = torch.stack([values[index] for index in indices]).tolist()
-        else:
-            indices, stacks = _stack_by_type(values, indices)
-            if vector is not None and vector.get_device() == device:
-                stacks, vector = [*stacks, vector], None
-            numbers = _joined(stacks).tolist()
-            values += numbers[len(indices) :]
+        indices, stacks = _stack_by_type(values, indices)
+        if vector is not None and vector.get_device() == device:
+            stacks, vector = [*stacks, vector], None
+        numbers = _joined(stacks).tolist()
+        values += numbers[len(indices) :]
         for index, number in zip(indices, numbers, strict=False):
             values[index] = number
     return values if vector is None else values + vector.tolist()
