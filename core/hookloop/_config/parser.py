@@ -57,9 +57,9 @@ class _Parser(yaml.SafeLoader):
     _scan_quoted = _seeing(dict.fromkeys(_OLD_LINE_ENDS, "a"), yaml.SafeLoader.scan_flow_scalar)
 
     def scan_flow_scalar(self, style: str) -> yaml.ScalarToken:
+        start = self.index
         token: yaml.ScalarToken = self._scan_quoted(style)
-        assert token.start_mark is not None
-        written = self._text[token.start_mark.index : self.index]
+        written = self._text[start : self.index]
         self.line -= sum(map(written.count, _OLD_LINE_ENDS))
         # JSON escapes a character beyond U+FFFF as two surrogates, which this joins.
         token.value = token.value.encode("utf-16", "surrogatepass").decode(
@@ -68,13 +68,12 @@ class _Parser(yaml.SafeLoader):
         return token
 
     def scan_plain(self) -> yaml.ScalarToken:
-        start = self.index
+        start, line_number = self.index, self.line
         token: yaml.ScalarToken = self._scan_plain()
-        assert token.start_mark is not None
         assert token.end_mark is not None
         written = self._text[start : token.end_mark.index]
         if "\t" in written and not self.flow_level:
-            for number, line in enumerate(written.splitlines()[1:], token.start_mark.line + 1):
+            for number, line in enumerate(written.splitlines()[1:], line_number + 1):
                 if line.strip() and "\t" in re.split(r"\S", line[: self.indent + 1])[0]:
                     raise IndentedByTabError(number)
         return token
