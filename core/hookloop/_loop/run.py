@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo as never_compiled  # The public one is slow to import.
 from torch.optim import Optimizer
 
 from hookloop._config.problems import ConfigError
@@ -274,6 +275,7 @@ class Run:
         """What `collect` gathered, on the CPU. For `derive_metrics` and `on_eval_end`."""
         return self._metrics.collected
 
+    @never_compiled
     def log(self, name: str, value: Tensor | Mean | float) -> None:
         """Adds to the next row, averaged since the last one. It reads nothing from the device.
 
@@ -285,6 +287,7 @@ class Run:
         if not self._guards.serves_observer():
             self._metrics.log(name, as_mean(name, value, 1.0), source)
 
+    @never_compiled
     def count(self, name: str, n: Tensor | float) -> None:
         """Adds to a counter, logged as `count/NAME`. It is ignored in evaluation.
 
@@ -298,6 +301,7 @@ class Run:
         if not self._guards.serves_observer():
             self._metrics.count(name, n)
 
+    @never_compiled
     def collect(self, name: str, tensor: Tensor | Sequence[Any]) -> None:
         """Gathers `tensor` along its first dimension over an evaluation split and all ranks.
 

@@ -9,7 +9,7 @@ import attrs
 from torch import Tensor
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, init=False)
 class Mean:
     """`value` is a mean over `weight` things, such as the tokens of a batch that have a label.
 
@@ -19,6 +19,11 @@ class Mean:
 
     value: Tensor | float
     weight: Tensor | float
+
+    def __init__(self, value: Tensor | float, weight: Tensor | float) -> None:
+        # torch.compile fails on the __init__ that attrs writes for a frozen class.
+        object.__setattr__(self, "value", value)
+        object.__setattr__(self, "weight", weight)
 
 
 LossResult = Tensor | Mean | Mapping[str, Tensor | Mean | float]
