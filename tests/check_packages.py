@@ -22,6 +22,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from mlflow_server import Server
+
 ROOT = Path(__file__).resolve().parent.parent
 
 # An entry point that is not named here is a plugin, and is switched on with its defaults.
@@ -39,6 +41,15 @@ config = GPT2Config(vocab_size=384, n_embd=8, n_layer=1, n_head=1, bos_token_id=
 GPT2LMHeadModel(config).save_pretrained("tiny")
 open("text.jsonl", "w").write('{"text": "Some text."}\\n' * 8)
 """
+}
+TRACKERS = ("mlflow", "wandb")
+# W&B writes offline, and MLflow to a server on loopback. Neither library reports its use.
+TRACKER_SETTINGS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_MODE": "offline",
+    "WANDB_X_DISABLE_STATS": "true",
 }
 IMPORT = """
 import importlib, sys
@@ -157,6 +168,8 @@ class Environment:
                 self.python(PREPARATIONS[name])
             row = self.train(name, "train.steps=30", "train.batch_size=4", *overrides)
             assert (row["step"], math.isfinite(row["val/loss"])) == (30, True), row
+        for name in set(names) & set(TRACKERS):  # One that cannot send only warns.
+            assert any(self.work.glob(f"starter/{name}/sent/*")), f"{name} has not sent its run"
 
 
 def link(distribution, site):
@@ -187,6 +200,8 @@ def all_from_git(folder, ours):
 def main():
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(os.cpu_count()) as pool:
         scratch = Path(name).resolve()
+        os.environ.update(TRACKER_SETTINGS)
+        os.environ["MLFLOW_TRACKING_URI"] = Server(scratch).uri  # It ends with this process.
         snapshot(scratch)
         projects = sorted(scratch.glob("clone/plugins/*/pyproject.toml"))
         folders = ["", *(f"plugins/{file.parent.name}" for file in projects)]

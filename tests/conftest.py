@@ -4,6 +4,12 @@ import sys
 
 # Before torch is imported: one thread is quickest for tiny models, and leaves fork safe.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Before any tracker's library is imported: none may reach a host of its own.
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["MLFLOW_MODEL_CATALOG_URI"] = ""
+os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+os.environ["WANDB_X_DISABLE_STATS"] = "true"
 
 import pytest
 import torch

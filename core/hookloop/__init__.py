@@ -1,7 +1,7 @@
 """A PyTorch training loop whose every event is a pluggy hook.
 
-The public API is what is exported here, in `hookloop.kit` and in `hookloop.testing`, with the hooks
-in `hookloop.hookspecs`.
+The public API is what is exported here, in `hookloop.kit`, `hookloop.testing` and
+`hookloop.tracking`, with the hooks in `hookloop.hookspecs`.
 """
 
 import importlib

@@ -4,10 +4,8 @@ import re
 import shlex
 import shutil
 import sys
-import types
 import zipfile
 from pathlib import Path
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -19,7 +17,7 @@ from augmenting import JsonStore, pause_after
 from hookloop._cli.main import main
 from pages import follow
 from processes import in_a_process
-from support import ROOT, plugin, rows
+from support import ROOT, plugin
 
 
 def installed_and_tested(folder):
@@ -70,19 +68,13 @@ def test_a_bad_name_is_refused_and_nothing_is_written(name, words, capsys):
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="the page's function needs a fork")
-def test_the_tutorial_works(monkeypatch):
+def test_the_tutorial_works():
     follow("docs/plugins.md")
     page = (ROOT / "docs/plugins.md").read_text()
     shutil.copy(*shlex.split(re.search(r"^cp (.*)", page, re.M)[1]))
     wheel, tests = installed_and_tested("hookloop-auto-clip")
     assert (f"pip install dist/{wheel}\n" in page, tests) == (True, 1)
 
-    # Stand-ins: the trackers are too large to install for one test.
-    mlflow, wandb = Mock(), Mock()
-    mlflow.start_run.return_value.info = types.SimpleNamespace(run_id="m1")
-    wandb.init.return_value.id = "w1"
-    monkeypatch.setitem(sys.modules, "mlflow", mlflow)
-    monkeypatch.setitem(sys.modules, "wandb", wandb)
     raw, applied = [], []
 
     def measure(run):
@@ -92,12 +84,8 @@ def test_the_tutorial_works(monkeypatch):
 
     for _ in range(2):
         plugins = [JsonStore(), pause_after(14), plugin(on_gradients=measure)]
-        run = hookloop.train("tracked.yaml", plugins=plugins)
+        hookloop.train("clipped.yaml", overrides=["run.dir=resumed"], plugins=plugins)
 
     limits = [np.median(raw[: step + 1]) for step in range(40)]
     assert applied == pytest.approx(np.minimum(raw, limits), 1e-5)
     assert applied != pytest.approx(raw, 0.01)
-    assert [call.args for call in mlflow.start_run.call_args_list] == [(None,), ("m1",)]
-    assert [call.kwargs["id"] for call in wandb.init.call_args_list] == [None, "w1"]
-    assert [call.kwargs | call.args[0] for call in mlflow.log_metrics.call_args_list] == rows(run)
-    assert [call.args[0] for call in wandb.init.return_value.log.call_args_list] == rows(run)

@@ -36,15 +36,17 @@ OPTIONS = {
         "val": {"use": "lit:loader", "count": 7, "size": 4},
     },
     "lm": {"files": "text.jsonl", "context": 8, "layers": 1, "width": 8, "sample_tokens": 2},
+    "mlflow": {"live": False},
     "plateau": {"patience": 2, "min_delta": 10},
     "profiler": {"start": 6, "steps": 2},
     "progress": {},
     "telemetry": {"sample_every": 3},
     "tensorboard": {"gradients_every": 5, "weights_every": 5, "sensitivity_steps": 5},
     "throughput": {"peak_flops": 1e12},
+    "wandb": {"live": False},
 }
 # tests/core/devices runs these on the stand-in device, all at once.
-KEEP_NO_TENSOR = ("early-stop", "plateau", "progress", "telemetry", "throughput")
+KEEP_NO_TENSOR = ("early-stop", "mlflow", "plateau", "progress", "telemetry", "throughput", "wandb")
 VARIES = {"telemetry": ["state.telemetry.id", "state.telemetry.parts_ns.*"]}
 
 

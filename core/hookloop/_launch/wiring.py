@@ -61,6 +61,7 @@ class Wiring:
         maths = maths_of(recipe, with_defaults=False) | feed.source.fixed_facts()
         if feed.source.shards_itself:
             maths["the ranks, over which the data shards itself"] = own.topology.data_size
+        own.setup.note_maths(maths)
         outside, schedules = (
             OutsideParameters(recipe.registry.instances),
             job.updates.rates.schedules,

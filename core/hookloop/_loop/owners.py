@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import attrs
 import torch
@@ -30,6 +31,7 @@ class Setup:
     model: nn.Module | None = None
     optimizers: tuple[Optimizer, ...] = ()
     named: Mapping[str, tuple[Optimizer, ...]] = attrs.field(factory=dict)
+    maths: Mapping[str, Any] = attrs.field(factory=dict)
     train_step: TrainStep | None = None
     """None again once the launch has ended, or `run` would keep the whole loop alive."""
     update: UpdateResult = attrs.field(factory=UpdateResult)
@@ -47,6 +49,9 @@ class Setup:
         self, optimizers: tuple[Optimizer, ...], named: Mapping[str, tuple[Optimizer, ...]]
     ) -> None:
         self.optimizers, self.named = optimizers, named
+
+    def note_maths(self, maths: Mapping[str, Any]) -> None:
+        self.maths = maths
 
     def begin_training(self, train_step: TrainStep) -> None:
         self.train_step = train_step

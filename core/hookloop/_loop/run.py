@@ -83,6 +83,13 @@ class Run:
         return self._config
 
     @property
+    def maths(self) -> Mapping[str, Any]:
+        """What a resume refuses to change, by dotted key: the options that shape the weights and
+        are not at their defaults, and the size of the data. The run's length is not among them. It
+        is whole from `on_train_start` on, and empty if no plugin stores checkpoints."""
+        return MappingProxyType(self._setup.maths)
+
+    @property
     def dir(self) -> Path:
         """The run folder. A plugin writes in a subfolder of its own."""
         return self._setup.dir

@@ -1,9 +1,10 @@
 """What many plugins need: nested batches, sharded tensors, files, text and run folders.
 
-docs/kit.md is the reference. Only `count_samples` and `widest_float` import torch, so a command
-can use the rest and still start at once.
+docs/kit.md is the reference. Only `count_samples`, `plain_media` and `widest_float` import torch,
+so a command can use the rest and still start at once.
 """
 
+import importlib
 from typing import TYPE_CHECKING
 
 from hookloop._config.problems import suggest
@@ -20,6 +21,7 @@ from hookloop.kit._terminal import printable
 
 if TYPE_CHECKING:
     from hookloop.kit._counting import count_samples
+    from hookloop.kit._media import plain_media
 
 __all__ = [
     "LogFile",
@@ -34,6 +36,7 @@ __all__ = [
     "local_shard",
     "lock_run_folder",
     "map_leaves",
+    "plain_media",
     "printable",
     "read_config",
     "read_metrics",
@@ -43,14 +46,14 @@ __all__ = [
     "with_children",
 ]
 
+_NEED_TORCH = {"count_samples": "_counting", "plain_media": "_media"}
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name != "count_samples":
+        if name not in _NEED_TORCH:
             raise AttributeError(f"module 'hookloop.kit' has no attribute '{name}'")
-        from hookloop.kit._counting import count_samples
-
-        return count_samples
+        return getattr(importlib.import_module(f"{__name__}.{_NEED_TORCH[name]}"), name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -57,7 +57,7 @@ def read_metrics(
         for number, line in enumerate(lines, 1):
             if line.isspace():
                 continue
-            if (row := _parse_line(line)) is not None:
+            if (row := parse_row(line)) is not None:
                 yield row
             elif on_unreadable is not None:
                 on_unreadable(number)
@@ -65,7 +65,7 @@ def read_metrics(
                 logger.warning("%s:%d cannot be read, and is left out.", path, number)
 
 
-def _parse_line(line: bytes) -> dict[str, float] | None:
+def parse_row(line: bytes) -> dict[str, float] | None:
     try:
         entries = json.loads(line)
         row: dict[str, float] = {"step": int(entries["step"])}

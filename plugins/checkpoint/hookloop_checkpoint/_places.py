@@ -93,6 +93,7 @@ class RemotePlaces(LocalPlaces):
         self._session = RemoteSession(run, peers, url, retention, timeout)
         self._uploads: Uploads | None = None
         self._has_ended_training = False
+        self.latest_rollback = self._session.latest_rollback
 
     def resume(self) -> dict[str, Any] | None:
         run, fetched = self._run, self._session.fetched

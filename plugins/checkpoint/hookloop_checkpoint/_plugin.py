@@ -74,6 +74,11 @@ class Checkpoint:
         """Tells core that each node may have a run folder of its own."""
         return self.remote is not None and "HOOKLOOP_SMOKE" not in os.environ
 
+    @property
+    def latest_rollback(self) -> int:
+        """Tells the trackers of a rollback that the fetched logs may not show. It only grows."""
+        return self._places.latest_rollback if isinstance(self._places, RemotePlaces) else 0
+
     @hookimpl
     def fetch_run(self, run: Run, ranks: Sequence[int]) -> None:
         if self.remote is not None and self.joins_folders:

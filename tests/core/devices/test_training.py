@@ -21,11 +21,13 @@ EVERY_PLUGIN = {
     "debug": {"gradients_every": 2},
     "early-stop": {"patience": 9},
     "ema": {"decay": 0.8},
+    "mlflow": {"live": False},
     "plateau": {"patience": 1, "min_delta": 10},
     "progress": {},
     "telemetry": {"sample_every": 2},
     "tensorboard": {"gradients_every": 2, "weights_every": 2, "sensitivity_steps": 2},
     "throughput": {"peak_flops": "measure"},
+    "wandb": {"live": False},
 }
 
 

@@ -16,8 +16,8 @@ from hookloop import ConfigError, hookimpl, kit
 from hookloop.testing import on_ranks
 
 
-def test_only_counting_imports_torch():
-    names = ", ".join(name for name in kit.__all__ if name != "count_samples")
+def test_only_counting_and_media_import_torch():
+    names = ", ".join(name for name in kit.__all__ if name not in ("count_samples", "plain_media"))
     code = f"import sys; from hookloop.kit import {names}; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -69,6 +69,10 @@ class RemoteSession:
         """Whether the nodes have a folder each, so that none has a whole checkpoint."""
         return len(self._peers) < self._run.world_size
 
+    @property
+    def latest_rollback(self) -> int:
+        return max(self._manifest.rolled_back, self._record().rolled_back)
+
     def _on_rank_0(self, work: Callable[[], T]) -> T:
         results = gather_results(self._run, lambda: work() if self._run.rank == 0 else None)
         return cast(T, results[0])
