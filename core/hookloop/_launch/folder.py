@@ -7,9 +7,10 @@ import secrets
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from hookloop._config.problems import ConfigError
+from hookloop._distributed.launchers import find_sibling
 from hookloop._loop.claim import CLAIM_FILE, Claim
 from hookloop._metrics.log import MetricsLog, cut_from
 from hookloop.kit import atomic_replace, lock_run_folder
@@ -44,7 +45,7 @@ class RunFolder:
         try:
             with ExitStack() as unless_taken:
                 path.mkdir(parents=True, exist_ok=True)
-                self._lock = unless_taken.enter_context(lock_run_folder(path))
+                self._lock = unless_taken.enter_context(_lock(path))
                 self._status, self.continues = self._take(resumable=resumable)
                 # A copy that was made with hard links shares the old file with its original.
                 (path / CLAIM_FILE).unlink(missing_ok=True)
@@ -160,3 +161,16 @@ class RunFolder:
         with self._lock:
             if self._log is not None:
                 self._log.close()
+
+
+def _lock(path: Path) -> IO[str]:
+    try:
+        return lock_run_folder(path)
+    except ConfigError as error:
+        if (sibling := find_sibling()) is None or sibling.size == 1:
+            raise
+        raise ConfigError(
+            f"{error} That job may be another of {sibling.launcher}'s {sibling.size} processes. "
+            "For those to train together, start one for each device, and leave out --nproc and "
+            "torchrun's --standalone, which keep to one node."
+        ) from None

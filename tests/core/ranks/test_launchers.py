@@ -16,6 +16,7 @@ from hookloop._distributed import siblings
 from hookloop._distributed.launchers import find_sibling, meeting_point, own_gpu
 from hookloop._distributed.network import interfaces_meant
 from hookloop._distributed.rendezvous import _require_own_gpus
+from hookloop.kit import lock_run_folder
 from processes import free_port, in_environments, on_ranks, outcomes_on_ranks, values_of
 from support import plugin, train, weights
 
@@ -80,6 +81,13 @@ def test_a_folder_that_only_some_processes_share_is_refused_by_all():
     for outcome in outcomes:
         assert isinstance(outcome.error, hookloop.ConfigError), outcome.trace
         assert "run-1 in process 1" in str(outcome.error)
+
+
+def test_a_process_whose_sibling_has_taken_the_folder_is_told_how_to_join_it(monkeypatch):
+    set_variables(monkeypatch, srun(2)[1] | {"RANK": "0", "WORLD_SIZE": "1"})  # as by --nproc
+    Path("run").mkdir()
+    with lock_run_folder("run"), pytest.raises(hookloop.ConfigError, match="leave out --nproc"):
+        train_in("run")
 
 
 def test_a_job_with_a_process_missing_is_refused():
