@@ -306,11 +306,18 @@ def test_a_recomputation_that_runs_out_names_a_size_to_set():
         fit("run", "auto", scarcity, plugin(optimizer_step=optimizer_step))
 
 
-def test_other_errors_are_not_retried():
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("shapes do not match"),
+        torch.distributed.DistBackendError("NCCL: out of memory"),
+    ],
+)
+def test_other_errors_are_not_retried(error):
     def fail():
-        raise RuntimeError("shapes do not match")
+        raise error
 
-    with pytest.raises(RuntimeError, match="shapes do not match"):
+    with pytest.raises(RuntimeError, match=str(error)):
         fit("run", "auto", plugin(on_batch_end=fail), scarcity := Scarcity(8))
     assert not scarcity.retries
 

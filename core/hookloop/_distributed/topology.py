@@ -74,6 +74,9 @@ class Topology:
             dist.new_subgroups_by_enumeration(groups.tolist(), _timeout_on(device))[0]
             for groups in (rows.T, rows)
         ]
+        # NCCL takes its memory at a group's first use, by when torch's allocator may hold all.
+        for group in (dist.group.WORLD, *self._mesh_groups):
+            dist.all_reduce(torch.zeros(1, device=device), group=group)
         names = ("replicate", "shard")
         return DeviceMesh.from_group(self._mesh_groups, device.type, rows, mesh_dim_names=names)
 

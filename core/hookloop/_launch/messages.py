@@ -19,9 +19,10 @@ class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
         if rank := int(os.environ.get("RANK") or 0):
-            if not level:
+            names_rank = record.getMessage().startswith("rank ")
+            if not (level or names_rank):
                 return  # rank 0 says the same
-            level += "" if record.getMessage().startswith("rank ") else f"rank {rank}: "
+            level += "" if names_rank else f"rank {rank}: "
         try:
             # Looked up each time: a progress bar or a notebook replaces sys.stderr.
             if self._stream is not sys.stderr:

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 
 from hookloop._data.feed import Feed
 from hookloop._data.source import Resizable
@@ -120,6 +121,8 @@ class AutoSize:
 
     def _can_retry(self, feed: Feed, error: Exception) -> bool:
         """Where it cannot, the error gets a note on what `auto` has had to do with it."""
+        if isinstance(error, dist.DistError):  # The other ranks are inside that collective.
+            return False
         if not is_out_of_memory(error):
             if size := self._tried.get(feed.split):  # Batch norm, for one, fails on a lone sample.
                 error.add_note(f"For want of memory, train.micro_batch_size has shrunk to {size}.")
@@ -145,7 +148,8 @@ class AutoSize:
         failed = feed.largest_batch()
         size = self._tried[split] = math.ceil(failed / 2)
         logger.info(
-            "out of memory %s, with %d samples in a batch. Trying again with %d",
+            "%sout of memory %s, with %d samples in a batch. Trying again with %d",
+            f"rank {self._topology.rank} is " if self.retries_alone else "",
             f"at step {self._position.step + 1}" if split == "train" else f"on '{split}'",
             *(failed, size),
         )

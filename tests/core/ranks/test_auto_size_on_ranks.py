@@ -1,5 +1,7 @@
 """`train.micro_batch_size: auto` where one rank alone runs out, against the plain loop."""
 
+import logging
+
 import pytest
 import torch
 from torch import nn
@@ -47,6 +49,12 @@ def test_one_rank_runs_out_in_training_and_in_evaluation(strategy):
             splits = [(1, "train")] + [(6, "val")] * (place != "backward")
             all_retries = [(*split, size) for split in splits for size in (3, 2)]
             assert retries == (all_retries if rank == 1 or strategy == "fsdp" else [])
+
+
+def test_a_rank_that_retries_alone_says_so(capfd, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])  # hookloop then shows its own messages.
+    on_ranks(2, lambda: fit("run", Scarcity(3, when=lambda run: run.rank == 1), epochs=1).step)
+    assert capfd.readouterr().err.count("rank 1 is out of memory at step 1, with 5 samples") == 1
 
 
 def test_under_fsdp_a_padding_batch_runs_out_and_shrinks_too():

@@ -63,7 +63,7 @@ def test_the_groups_meet_once_an_update_unless_a_plugin_looks_sooner(monkeypatch
     sums, all_reduce = [], dist.all_reduce
 
     def counting(tensor, *arguments, group=None, **options):
-        sums.append(group is not None and group.size() == 2)
+        sums.append(group is not None and group.size() == 2 and tensor.numel() > 1)
         return all_reduce(tensor, *arguments, group=group, **options)
 
     monkeypatch.setattr(dist, "all_reduce", counting)
