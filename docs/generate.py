@@ -181,14 +181,14 @@ def hooks() -> Iterator[str]:
 
 
 def methods(cls: type, prefix: str) -> Iterator[str]:
-    for name, member in vars(cls).items():
-        if inspect.isfunction(member) and name[0] != "_":
+    for name in vars(cls):
+        if name[0] != "_" and inspect.isfunction(member := getattr(cls, name)):
             yield from function_entry(member, prefix)
 
 
-def class_entry(cls: type) -> Iterator[str]:
+def class_entry(cls: type, prefix: str = "") -> Iterator[str]:
     _, call, _ = function_entry(vars(cls)["__init__"])
-    yield from (f"### `{cls.__name__}`", call.replace("__init__", cls.__name__))
+    yield from (f"### `{prefix}{cls.__name__}`", call.replace("__init__", cls.__name__))
     yield str(inspect.getdoc(cls))
     yield from methods(cls, f"{cls.__name__}.")
 
@@ -212,6 +212,8 @@ def api() -> Iterator[str]:
     yield from function_entry(hookloop.freeze, "hookloop.")
     yield from ("### `hookloop.Constructor`", str(inspect.getdoc(hookloop.Constructor)))
     yield from function_entry(hookloop.Constructor.build, "constructor.")
+    yield from class_entry(hookloop.ConfigTemplate, "hookloop.")
+    yield from ("### `hookloop.RawValue`", str(inspect.getdoc(hookloop.RawValue)))
     yield from ("### `hookloop.ConfigError`", str(inspect.getdoc(hookloop.ConfigError)))
 
 

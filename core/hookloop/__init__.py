@@ -11,9 +11,11 @@ from hookloop._config.problems import ConfigError
 from hookloop._plugins.markers import hookimpl, hookspec
 
 if TYPE_CHECKING:
+    from hookloop._config.raw import RawValue
     from hookloop._launch.api import evaluate, predict, sandbox, train
     from hookloop._launch.sandbox import Sandbox
     from hookloop._launch.task import Task
+    from hookloop._launch.template import ConfigTemplate
     from hookloop._loop.run import Run
     from hookloop._metrics.mean import Mean, add_to_loss
     from hookloop._model.freezing import freeze
@@ -21,8 +23,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ConfigError",
+    "ConfigTemplate",
     "Constructor",
     "Mean",
+    "RawValue",
     "Run",
     "Sandbox",
     "Task",
@@ -40,6 +44,8 @@ __version__ = "0.2.0"
 
 # These need torch, which takes seconds to import, so `hookloop --help` must not load them.
 _HOMES = {
+    "ConfigTemplate": "_launch.template",
+    "RawValue": "_config.raw",
     "Constructor": "_plugins.constructor",
     "Mean": "_metrics.mean",
     "add_to_loss": "_metrics.mean",

@@ -14,20 +14,31 @@ from hookloop._config.tree import MAX_DEPTH, Node, Text, from_python, shorten
 MAX_FILES = 32
 
 Source = str | os.PathLike[str] | Mapping[str, object]
+Override = str | tuple[str, Node]
+"""`KEY=VALUE`, or a dotted key with a value that has been read already."""
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?P<name>\w+)(?::-(?P<default>[^{}]*))?\}|\$\{")
 
 
 def load_tree(source: Source, overrides: Sequence[str], problems: Problems) -> Node:
+    return merge_layers(read_layers(source, problems), overrides, problems)
+
+
+def read_layers(source: Source, problems: Problems) -> list[Node]:
+    """The config's bases and then the config itself. Merging them does not change them."""
     stack = _Stack(problems)
     if isinstance(source, Mapping):
         stack.add(from_python(source, Place("config")), ())
     else:
         stack.add_file(Path(source), None, ())
-    top = stack.layers[-1]
+    return stack.layers
+
+
+def merge_layers(layers: Sequence[Node], overrides: Sequence[Override], problems: Problems) -> Node:
+    top = layers[-1]
     tree = top.holding({})
     # The overrides are one layer, so that a new `use` keeps the options given beside it.
-    for layer in (*stack.layers, _overrides(overrides, problems)):
+    for layer in (*layers, _overrides(overrides, problems)):
         tree = _merge(tree, layer, ())
     return _finish(top.holding(tree.value), "", problems)
 
@@ -73,21 +84,22 @@ class _Stack:
         self._unfinished.remove(real)
 
 
-def _overrides(overrides: Sequence[str], problems: Problems) -> Node:
+def _overrides(overrides: Sequence[Override], problems: Problems) -> Node:
     place = Place("command line")
     layer = Node({}, place)
     for override in overrides:
         with problems.gather():
-            key, equals, text = override.partition("=")
+            typed, node = (override, None) if isinstance(override, str) else override
+            key, equals, text = (typed, "=", "") if node else typed.partition("=")
             names = key.split(".")
             if not equals or not all(names) or len(names) > MAX_DEPTH:
-                message = f"'{shorten(override)}' is no override. Write it like train.steps=50."
+                message = f"'{shorten(typed)}' is no override. Write it like train.steps=50."
                 raise ConfigError(Problem(message, place))
             if key == "extends":
                 raise ConfigError(Problem("cannot be overridden. Set it in a file.", place, key))
-            node = read_value(text, shorten(key), place, problems)
+            node = node or read_value(text, shorten(key), place, problems)
             for name in reversed(names):
-                node = Node({name: node}, place)
+                node = Node({name: node}, node.place)
             layer = _merge(layer, node, (), inherited=False)
     return layer
 

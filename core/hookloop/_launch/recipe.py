@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from hookloop._config import options
-from hookloop._config.layers import Source, load_tree
+from hookloop._config.layers import Override, Source, merge_layers, read_layers
 from hookloop._config.problems import Problems
 from hookloop._config.schema import Config, EvalOptions, RunOptions, TrainOptions
 from hookloop._config.tree import Node, Text
@@ -45,19 +45,25 @@ def needs_shared_folder(recipe: Recipe) -> bool:
     return not any(getattr(each.instance, "joins_folders", False) is True for each in storing)
 
 
+def config_of(source: Source) -> Source:
+    """A run folder stands for its config.yaml."""
+    if not isinstance(source, Mapping) and os.path.isfile(Path(source, "config.yaml")):
+        return Path(source, "config.yaml")
+    return source
+
+
 def load_recipe(
     source: Source,
-    overrides: Sequence[str] = (),
+    overrides: Sequence[Override] = (),
     task: object | None = None,
     plugins: Iterable[object] | Mapping[str, object] = (),
     purpose: Purpose = TRAIN,
+    layers: Sequence[Node] = (),
 ) -> Recipe:
-    """`source` may be a run folder, which stands for its config.yaml."""
-    if not isinstance(source, Mapping) and os.path.isfile(Path(source, "config.yaml")):
-        source = Path(source, "config.yaml")
-    problems = Problems()
+    """`layers` are those of `source`, if they have been read already."""
+    source, problems = config_of(source), Problems()
     with problems.gather():
-        tree = load_tree(source, overrides, problems)
+        tree = merge_layers(layers or read_layers(source, problems), overrides, problems)
         for name in tree.entries():
             if name not in _SECTIONS:
                 problems.add(options.unknown_option(tree, name, (*_SECTIONS, "extends")))
