@@ -170,6 +170,9 @@ class Environment:
             assert (row["step"], math.isfinite(row["val/loss"])) == (30, True), row
         for name in set(names) & set(TRACKERS):  # One that cannot send only warns.
             assert any(self.work.glob(f"starter/{name}/sent/*")), f"{name} has not sent its run"
+        if "sweep-trial" in names:
+            self.hookloop("sweep", "job.yaml", "run.seed=0,1", "train.steps=5", "train.device=cpu")
+            assert (self.work / "runs/job/best.yaml").is_file()
 
 
 def link(distribution, site):

@@ -40,6 +40,7 @@ OPTIONS = {
     "plateau": {"patience": 2, "min_delta": 10},
     "profiler": {"start": 6, "steps": 2},
     "progress": {},
+    "sweep-trial": {},
     "telemetry": {"sample_every": 3},
     "tensorboard": {"gradients_every": 5, "weights_every": 5, "sensitivity_steps": 5},
     "throughput": {"peak_flops": 1e12},

@@ -16,7 +16,9 @@ from hookloop_telemetry._trace import trace
 def report(argv: list[str]) -> None:
     """Print where each run's time went, its plugins' costs and its warnings, and write a page."""
     parser = argparse.ArgumentParser(prog="hookloop report", description=report.__doc__)
-    parser.add_argument("runs", metavar="RUN", nargs="+", help="a run folder, or its remote's URL")
+    parser.add_argument(
+        "runs", metavar="RUN", nargs="+", help="a run folder, its remote's URL, or a sweep's folder"
+    )
     parser.add_argument(
         "-o",
         "--output",
@@ -30,8 +32,24 @@ def report(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     if args.trace and len(args.runs) > 1:
         parser.error("--trace takes one run at a time.")
+    if sweep := next((run for run in args.runs if Path(run, "sweep.json").is_file()), None):
+        if args.trace or len(args.runs) > 1:
+            parser.error(f"{sweep} is a sweep. Name it alone, or name its trials' folders.")
+        _show_sweep(Path(sweep), args.output)
+        if args.output or not Path(sweep, "config.yaml").exists():  # A run may share the folder.
+            return
     with ExitStack() as copies:
         _show([_read(_folder_of(run, copies), run) for run in args.runs], args)
+
+
+def _show_sweep(folder: Path, output: Path | None) -> None:
+    try:
+        import hookloop_sweep
+    except ImportError:
+        raise ConfigError("to report on a sweep, install hookloop-sweep.") from None
+    summary, html = hookloop_sweep.report(folder)
+    print(summary, end="\n\n")
+    _write(output or folder / "report.html", html, SIGNATURE, "page")
 
 
 def _folder_of(run: str, copies: ExitStack) -> Path:
