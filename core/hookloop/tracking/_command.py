@@ -14,9 +14,10 @@ import attrs
 from hookloop._config.descriptions import attribute_docs
 from hookloop._config.problems import ConfigError
 from hookloop.kit import printable, read_config
-from hookloop.tracking._lineage import is_training, latest_records
+from hookloop.tracking._errors import explain
 from hookloop.tracking._records import read_records
-from hookloop.tracking._transfer import Transfer, explain, lock_for_sending, unsent_parents
+from hookloop.tracking._transfer import Transfer, lock_for_sending, unsent_parents
+from hookloop.tracking._unseen import is_training, updated_records
 
 if TYPE_CHECKING:
     from hookloop.tracking._plugin import Tracker
@@ -91,7 +92,7 @@ def _send_run(tracker: Tracker, run_dir: Path) -> None:
         return
     with lock:
         is_running = is_training(folder)
-        records = latest_records(run_dir, folder)
+        records = read_records(folder) if is_running else updated_records(run_dir, folder)
         # The marks of what was sent are not trusted, since this may be another server.
         for record in [*unsent_parents(folder, records, again=True), records[-1]]:
             is_latest = record is records[-1]

@@ -16,20 +16,17 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from hookloop._config.problems import ConfigError
-from hookloop.kit import atomic_replace, lock_run_folder
+from hookloop.kit import atomic_replace
 from hookloop.kit._reader import parse_row
 from hookloop.tracking._records import (
     DESCRIPTIONS,
     EVENTS,
     METRICS,
     RECORDS,
-    Ending,
     Record,
     environment_of,
     key_of,
-    read_records,
-    write_records,
+    next_launch,
 )
 
 if TYPE_CHECKING:
@@ -60,17 +57,13 @@ def is_copy(folder: Path, last: Record) -> bool:
     return (former_place / RECORDS).exists() and not former_place.samefile(folder)
 
 
-def _next_launch(earlier: list[Record]) -> int:
-    return max([time.time_ns() // 1_000_000, *(record.launch + 1 for record in earlier)])
-
-
 def record_for(run: Run, folder: Path, earlier: list[Record], options: dict[str, Any]) -> Record:
     """The record of the launch that is about to train. `folder` is the tracker's."""
     lengths = {unit: getattr(run.config.train, unit) for unit in ("steps", "epochs", "tokens")}
     new = Record(
         key=secrets.token_hex(8),
         started=time.time(),
-        launch=_next_launch(earlier),
+        launch=next_launch(earlier),
         environment=environment_of(run.dir),
         options=options,
         maths={name: key_of(value) for name, value in run.maths.items()},
@@ -129,42 +122,3 @@ def keep_parent(run: Run, folder: Path, parent: Record) -> None:
             rows.writelines(x for x in shared if (row := parse_row(x)) and row["step"] < run.step)
             with suppress(FileNotFoundError), aside.with_name(METRICS).open("rb") as cut:
                 shutil.copyfileobj(cut, rows)
-
-
-def latest_records(run_dir: Path, folder: Path) -> list[Record]:
-    """The records, brought up to date with what has happened that the plugin did not see.
-
-    A launch may have run without the plugin, or have been killed just after the run finished.
-    """
-    records = read_records(folder)
-    environment, status = environment_of(run_dir), run_dir / "run.json"
-    launched = (run_dir / "environment.json").stat().st_mtime
-    unseen = Record(key=secrets.token_hex(8), started=launched, launch=0, environment="")
-    last = records[-1] if records else unseen
-    if last.environment != environment:
-        last = attrs.evolve(
-            last, launch=_next_launch(records), environment=environment, ending=None
-        )
-    if last.ending is None and _has_finished(status) and not is_training(folder):
-        last = attrs.evolve(last, ending=Ending(word="finished", time=status.stat().st_mtime))
-    if [last] != records[-1:] and not is_training(folder):
-        records[-1:] = [last]
-        write_records(folder, records)
-    return records or [last]
-
-
-def _has_finished(status: Path) -> bool:
-    try:
-        return json.loads(status.read_bytes())["finished_at"] is not None
-    except (ValueError, KeyError, TypeError):
-        raise ConfigError(f"{status} is damaged. It must be as hookloop wrote it.") from None
-
-
-def is_training(folder: Path) -> bool:
-    """Whether a launch is writing in the tracker's `folder`."""
-    folder.mkdir(exist_ok=True)
-    try:
-        lock_run_folder(folder).close()
-    except ConfigError:
-        return True
-    return False

@@ -16,11 +16,11 @@ from hookloop._config.problems import ConfigError
 from hookloop._plugins.markers import hookimpl
 from hookloop.tracking._command import send
 from hookloop.tracking._connection import Connection, TrackedRun
+from hookloop.tracking._errors import explain
 from hookloop.tracking._journal import Journal
-from hookloop.tracking._lineage import latest_records
 from hookloop.tracking._process import SenderProcess
 from hookloop.tracking._records import Ending, Record, was_sent
-from hookloop.tracking._transfer import explain
+from hookloop.tracking._unseen import updated_records
 
 if TYPE_CHECKING:
     from hookloop import Run
@@ -96,27 +96,32 @@ class Tracker(abc.ABC):
     # It comes after the other plugins, since the checkpoint plugin learns the run's id here.
     @hookimpl(wrapper=True, tryfirst=True)
     def on_train_start(self, run: Run) -> Generator[None, object, object]:
-        results = yield
-        launch = self._launch
-        if launch.is_tracked:
-            options = attrs.asdict(self, filter=lambda field, _: field.init)
-            try:
-                launch.journal = Journal(run, run.dir / self.folder_name, options)
-            except (OSError, ConfigError) as error:
-                launch.is_tracked = False
-                logger.warning("%s: this launch sends nothing: %s", self.folder_name, error)
-            else:
-                while launch.early_media:
-                    launch.journal.add_media(run.step, *launch.early_media.pop(0))
-                launch.sender = self._start_sender(run, launch.journal.record)
-        return results
-
-    def _start_sender(self, run: Run, record: Record) -> SenderProcess | None:
         try:
-            return SenderProcess(self, run.dir, record) if self.live else None
+            return (yield)
+        finally:  # The run folder describes this launch already, even if it fails here.
+            if self._launch.is_tracked:
+                self._begin(run)
+
+    def _begin(self, run: Run) -> None:
+        launch, options = self._launch, attrs.asdict(self, filter=lambda field, _: field.init)
+        try:
+            launch.journal = Journal(run, run.dir / self.folder_name, options)
+        except (OSError, ConfigError) as error:
+            self._give_up(error)
+        else:
+            while launch.early_media:
+                launch.journal.add_media(run.step, *launch.early_media.pop(0))
+            self._start_sender(run, launch.journal.record)
+
+    def _start_sender(self, run: Run, record: Record) -> None:
+        try:
+            self._launch.sender = SenderProcess(self, run.dir, record) if self.live else None
         except OSError as error:
             logger.warning("%s: cannot start the process that sends: %s", self.folder_name, error)
-            return None
+
+    def _give_up(self, error: Exception) -> None:
+        self._launch.is_tracked = False
+        logger.warning("%s: this launch sends nothing: %s", self.folder_name, error)
 
     # This runs first: if another observer fails in this hook, the row is never announced again.
     @hookimpl(tryfirst=True)
@@ -151,32 +156,41 @@ class Tracker(abc.ABC):
     def on_error(self, error: Exception) -> None:
         self._launch.failure = f"{type(error).__name__}: {explain(error)}"
 
-    @hookimpl(trylast=True)
+    @hookimpl
     def on_run_end(self, run: Run) -> None:
-        launch, self._launch = self._launch, _LaunchState()
-        if launch.journal:
+        launch = self._launch
+        journal, launch.journal = launch.journal, None
+        if journal:
             cause = run.stop_reason if run.ending == "stopped" else launch.failure
-            launch.journal.end(Ending(word=run.ending or "failed", time=time.time(), cause=cause))
-            self._send_the_rest(run, launch.journal.record, launch.sender)
+            journal.end(Ending(word=run.ending or "failed", time=time.time(), cause=cause))
+            self._send_the_rest(run, journal.record)
         elif launch.is_tracked and run.ending == "already_finished":
-            self._send_what_the_last_launch_left(run)
+            folder = run.dir / self.folder_name
+            try:
+                record = updated_records(run.dir, folder)[-1]
+            except (OSError, ConfigError) as error:
+                self._give_up(error)
+            else:
+                if not was_sent(folder, record):
+                    self._send_the_rest(run, record)
 
-    def _send_the_rest(self, run: Run, record: Record, sender: SenderProcess | None) -> None:
+    def _send_the_rest(self, run: Run, record: Record) -> None:
         assert record.ending is not None
-        if sender and not sender.is_alive():
-            sender.close()
-            sender = None
-        if sender is None and run.holds_dir():
-            sender = self._start_sender(run, record)
-        if sender:
-            sender.finish(record.ending)
+        launch = self._launch
+        if launch.sender and not launch.sender.is_alive():
+            launch.sender.close()
+            launch.sender = None
+        if launch.sender is None and run.holds_dir():
+            self._start_sender(run, record)
+        if launch.sender:
+            launch.sender.end(record.ending)
 
-    def _send_what_the_last_launch_left(self, run: Run) -> None:
-        folder = run.dir / self.folder_name
+    # The wait comes last of all, so that a job that is killed in it has lost nothing.
+    @hookimpl(wrapper=True, tryfirst=True)
+    def store_run(self) -> Generator[None, object, object]:
+        launch, self._launch = self._launch, _LaunchState()
         try:
-            record = latest_records(run.dir, folder)[-1]
-        except (OSError, ConfigError) as error:
-            logger.warning("%s: this launch sends nothing: %s", self.folder_name, error)
-        else:
-            if not was_sent(folder, record):
-                self._send_the_rest(run, record, None)
+            return (yield)
+        finally:
+            if launch.sender:
+                launch.sender.wait()

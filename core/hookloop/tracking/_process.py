@@ -37,7 +37,8 @@ class SenderProcess:
         self._name, self._timeout, self._run_dir = tracker.folder_name, tracker.timeout, run_dir
         self._log = run_dir / self._name / "sender.log"
         self._next_look = 0.0
-        self._is_ending = record.ending is not None
+        self._deadline: float | None = None
+        """Set once the launch has ended."""
         self._pipe, theirs = multiprocessing.Pipe()
         arguments = str(theirs.fileno()), str(os.getpid())
         with theirs, self._log.open("ab") as log:
@@ -70,11 +71,11 @@ class SenderProcess:
     def _relay_until(self, deadline: float) -> bool:
         """Returns False as soon as the process has ended."""
         try:
-            while self._pipe.poll(min(max(0.0, deadline - time.monotonic()), 86400)):
+            while self._pipe.poll(max(0.0, deadline - time.monotonic())):
                 kind, message = self._pipe.recv()
                 if kind == "failed":
                     follows = "Training goes on, and the rest is sent as soon as that works."
-                    message = f"cannot send: {message}. {'' if self._is_ending else follows}"
+                    message = f"cannot send: {message}. {'' if self._deadline else follows}"
                 level = logging.INFO if kind == "info" else logging.WARNING
                 logger.log(level, "%s: %s", self._name, message.rstrip())
         except (EOFError, OSError):
@@ -85,12 +86,14 @@ class SenderProcess:
         with suppress(OSError):  # Its death shows when the pipe is read.
             self._pipe.send(message)
 
-    def finish(self, ending: Ending) -> None:
-        """Waits for the rest to be sent, for the plugin's `timeout` at most."""
-        self._is_ending = True
-        deadline = time.monotonic() + self._timeout
+    def end(self, ending: Ending) -> None:
+        self._deadline = time.monotonic() + self._timeout
+        self._tell(ending)
+
+    def wait(self) -> None:
+        """Waits for the rest to be sent, until the plugin's `timeout` has passed since `end`."""
+        deadline = self._deadline or 0.0
         try:
-            self._tell(ending)
             self._relay_until(deadline)
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(max(0.0, deadline - time.monotonic()))

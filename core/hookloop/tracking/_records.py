@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import time
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ class Ending:
     """How a launch ended."""
 
     word: str
-    """`run.ending`, or "killed" if the launch had no chance to say."""
+    """`run.ending`; "killed" if it could not say; "unfinished" if it was not asked."""
     time: float
     cause: str | None = None
 
@@ -63,6 +64,10 @@ class Record:
     latest_rollback: int = 0
     """What the plugin that stores checkpoints said of that, if it knows."""
     ending: Ending | None = None
+
+
+def next_launch(earlier: list[Record]) -> int:
+    return max([time.time_ns() // 1_000_000, *(record.launch + 1 for record in earlier)])
 
 
 def environment_of(run_dir: Path) -> str:

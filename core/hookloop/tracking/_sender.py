@@ -18,14 +18,9 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from hookloop._config.problems import ConfigError
+from hookloop.tracking._errors import explain, without_passwords
 from hookloop.tracking._records import Ending, Record, read_records
-from hookloop.tracking._transfer import (
-    Transfer,
-    explain,
-    lock_for_sending,
-    unsent_parents,
-    without_passwords,
-)
+from hookloop.tracking._transfer import Transfer, lock_for_sending, unsent_parents
 
 if TYPE_CHECKING:
     from hookloop.tracking._plugin import Tracker

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import json
 import os
-import re
 import shutil
 import tempfile
 import time
@@ -34,16 +33,6 @@ if TYPE_CHECKING:
     from hookloop.tracking._plugin import Tracker
 
 _STEPS_AT_ONCE = 500
-
-
-def without_passwords(text: str) -> str:
-    return re.sub(r"://[^/\s]*@", "://", text)
-
-
-def explain(error: BaseException) -> str:
-    """One line that is fit for a log."""
-    text = without_passwords(" ".join(str(error).split()))
-    return f"{text:.400}".rstrip(".") or type(error).__name__
 
 
 class Transfer:

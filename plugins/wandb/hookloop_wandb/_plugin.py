@@ -42,16 +42,22 @@ class WandB(Tracker):
 
     def connect(self, run: TrackedRun) -> Connection:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
         from hookloop_wandb._connection import WandbRun
 
         sweep = f"{run.sweep}-{run.sweep_key:.6}" if run.sweep else None
-        return WandbRun(
-            run,
-            project=self.project or os.environ.get("WANDB_PROJECT") or "hookloop",
-            entity=self.entity,
-            group=self.group or sweep,
-            tags=self.tags,
-        )
+        try:
+            return WandbRun(
+                run,
+                project=self.project or os.environ.get("WANDB_PROJECT") or "hookloop",
+                entity=self.entity,
+                group=self.group or sweep,
+                tags=self.tags,
+            )
+        except Exception:
+            wandb.teardown()  # Otherwise its service holds on to the id, and refuses the next try.
+            raise
 
 
 def send(argv: list[str]) -> int:

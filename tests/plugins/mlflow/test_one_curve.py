@@ -154,6 +154,7 @@ def test_launches_without_the_plugin_are_filled_in(server):
     off = ["plugins.mlflow=false"]
     launch("mlflow", pause_after(2), overrides=off)
     send("mlflow", "run")
+    assert server.own_runs()[0]["tags"]["hookloop.ending"] == "unfinished"
     launch("mlflow", pause_after(5))
     launch("mlflow", overrides=off)
     send("mlflow", "run")

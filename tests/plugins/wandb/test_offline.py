@@ -6,6 +6,7 @@ import math
 import struct
 import wave
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -180,6 +181,22 @@ def test_a_resumed_run_gets_only_later_steps_and_a_pause_leaves_its_last_step_op
     (found,) = written()
     assert [row["_step"] for row in found.history] == [3, 4, 5]
     assert (found.summary["count/samples"], found.exit.exit_code) == (24, 255)
+
+
+def test_a_run_that_fails_to_open_can_be_tried_again_in_the_same_process():
+    import wandb
+
+    def twice():
+        with mock.patch.object(wandb.Run, "save", side_effect=OSError("no room")):
+            first = tracked.send("wandb", "run")
+        second = tracked.send("wandb", "run")
+        wandb.teardown()
+        return first, second
+
+    launch("wandb", overrides=["train.steps=2"])
+    assert values_of([in_a_process(twice)]) == [(1, 0)]
+    (found,) = written()
+    assert found.curves() == curves("run")
 
 
 @pytest.mark.parametrize("options", [{"project": "a/b"}, {"tags": [""]}, {"tags": ["x" * 65]}])

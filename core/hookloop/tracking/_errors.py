@@ -1,0 +1,19 @@
+"""Makes the errors of a tracker's client fit for a log."""
+
+import re
+import textwrap
+
+
+def without_passwords(text: str) -> str:
+    return re.sub(r"://[^/\s]*@", "://", text)
+
+
+def explain(error: BaseException) -> str:
+    """One line. HTTP clients bury a refusal or a timeout under several errors of their own."""
+    cause = error
+    while cause.__context__ is not None:
+        cause = cause.__context__
+    text = without_passwords(str(error)).rstrip(".") or type(error).__name__
+    if cause is not error and isinstance(cause, OSError):
+        return f"{textwrap.shorten(text, 130)} ({without_passwords(str(cause))})"
+    return textwrap.shorten(text, 400)
