@@ -12,7 +12,7 @@ from typing import Any
 from hookloop.kit import atomic_replace
 from hookloop_checkpoint._format import CheckpointError
 from hookloop_checkpoint._remote.client import Client, in_parallel
-from hookloop_checkpoint._remote.parts import Downloader, checksum_of, describe
+from hookloop_checkpoint._remote.parts import Downloader, checksum_of, upload_file
 from hookloop_checkpoint._remote.records import Files, RunManifest, StoredFile
 
 logger = logging.getLogger("hookloop.checkpoint")
@@ -56,32 +56,27 @@ class LogMirror:
         self._at_start = dict(_scan(run_dir))
         # A folder that had files before the run did may have data sets or secrets among them.
         self._is_all_ours = not read_status(run_dir)["shared"]
-        self._described: dict[str, tuple[_Stamp, StoredFile]] = {}
+        self._uploaded: dict[str, tuple[_Stamp, StoredFile]] = {}
 
-    def send(self, published: Files, folder: str, sent: set[str]) -> Files:
+    def send(self, published: Files, folder: str, sent: dict[str, str]) -> Files:
         """Uploads into `folder` the parts that are neither `published` nor among the `sent`."""
         keys = {checksum: key for file in published.values() for key, checksum in file.parts}
+        sent.update((key, checksum) for checksum, key in keys.items())
 
-        def send_part(_number: int, checksum: str, data: bytes) -> str:
-            if checksum in keys:
-                return keys[checksum]
-            if (key := f"{folder}/{checksum}") not in sent:
-                self._client.put(key, data)
-                sent.add(key)
-            return key
+        def key_of(_number: int, checksum: str) -> str:
+            return keys.get(checksum, f"{folder}/{checksum}")
 
         def send_file(found: tuple[str, _Stamp]) -> None:
             name, stamp = found
-            self._described.pop(name, None)
+            self._uploaded.pop(name, None)
             with suppress(FileNotFoundError, PermissionError):  # Only the local file raises these.
-                self._described[name] = stamp, describe(self._dir / name, send_part)
+                stored = upload_file(self._client, self._dir / name, key_of, sent)
+                self._uploaded[name] = stamp, stored
 
         found = {n: stamp for n, stamp in _scan(self._dir) if self._is_ours(n, stamp, published)}
-        stale = [
-            (n, s) for n, s in found.items() if self._described.get(n) != (s, published.get(n))
-        ]
+        stale = [(n, s) for n, s in found.items() if self._uploaded.get(n) != (s, published.get(n))]
         in_parallel(send_file, stale)
-        return {name: self._described[name][1] for name in found if name in self._described}
+        return {name: self._uploaded[name][1] for name in found if name in self._uploaded}
 
     def _is_ours(self, name: str, stamp: _Stamp, published: Files) -> bool:
         has_changed = self._at_start.get(name) != stamp

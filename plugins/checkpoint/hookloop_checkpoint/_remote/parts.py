@@ -6,8 +6,10 @@ paid for until a lifecycle rule ends it, and a range of their bytes cannot be ve
 
 import hashlib
 import io
+import itertools
 import os
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,21 +35,33 @@ class PrunedError(StorageError):
     """The job that holds the prefix has removed an object since the manifest was read."""
 
 
-def describe(path: Path, key_of: Callable[[int, str, bytes], str]) -> StoredFile:
-    """How a file will be stored, as far as it reaches now.
+def upload_file(
+    client: Client, path: Path, key_of: Callable[[int, str], str], stored: dict[str, str]
+) -> StoredFile:
+    """Uploads a file as far as it reaches now, reading it once.
 
-    `key_of` gets each part's number, checksum and bytes.
+    `key_of` gets each part's number and checksum. `stored` has the checksums of the objects that
+    are there already, by key. Those are not sent again, and the others are added to it.
     """
-    whole, size = hashlib.sha256(), 0
-    parts: list[list[str]] = []
+    whole, one_reader = hashlib.sha256(), threading.Lock()
     with path.open("rb") as file:
         end = os.fstat(file.fileno()).st_size
-        while data := file.read(min(PART_SIZE, end - size)):
-            whole.update(data)
+        parts: list[list[str]] = [[] for _ in range(0, end, PART_SIZE)]
+        numbers = itertools.count()
+
+        def send_next(_job: object) -> None:
+            with one_reader:  # The whole file's checksum needs the parts in order.
+                number, data = next(numbers), file.read(min(PART_SIZE, end - file.tell()))
+                whole.update(data)
             checksum = sha256(data)
-            parts.append([key_of(len(parts), checksum, data), checksum])
-            size += len(data)
-    return StoredFile(size, PART_SIZE, whole.hexdigest(), parts)
+            key = key_of(number, checksum)
+            if stored.get(key) != checksum:
+                client.put(key, data)
+                stored[key] = checksum
+            parts[number] = [key, checksum]
+
+        in_parallel(send_next, parts)
+        return StoredFile(file.tell(), PART_SIZE, whole.hexdigest(), parts)
 
 
 def checksum_of(path: Path) -> str | None:
@@ -56,25 +70,6 @@ def checksum_of(path: Path) -> str | None:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except (FileNotFoundError, IsADirectoryError):
         return None
-
-
-def send(client: Client, files: Mapping[Path, StoredFile], sent: set[str]) -> None:
-    """Uploads the parts whose keys are not in `sent`, and adds them to it."""
-
-    def send_part(job: tuple[Path, int]) -> None:
-        path, number = job
-        stored = files[path]
-        (key, checksum), start = stored.parts[number], number * stored.part_size
-        with path.open("rb") as file:
-            file.seek(start)
-            data = file.read(min(stored.part_size, stored.size - start))
-        if sha256(data) != checksum:
-            raise CheckpointError(f"{path} has changed while it was being uploaded")
-        client.put(key, data)
-        sent.add(key)
-
-    parts = [(path, n, part[0]) for path, f in files.items() for n, part in enumerate(f.parts)]
-    in_parallel(send_part, [(path, number) for path, number, key in parts if key not in sent])
 
 
 @attrs.frozen

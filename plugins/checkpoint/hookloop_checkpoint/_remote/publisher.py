@@ -192,7 +192,8 @@ class Publisher:
         finished_at: int | None,
     ) -> None:
         last, remote = self._lease.manifest, self._remote()
-        given_up = [each for each in last.checkpoints if each not in remote.values()]
+        ours = {each.folder for each in remote.values()}
+        given_up = [each for each in last.checkpoints if each.folder not in ours]
         for upload, manifest in uploads.items():  # A checkpoint comes before its final weights.
             # The manifest has the history once, and not with each checkpoint.
             stored = StoredCheckpoint(

@@ -1,6 +1,7 @@
 """One rank's share of a round of uploads: its files of each checkpoint, and its folder's logs."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -9,9 +10,9 @@ from hookloop_checkpoint._format import FINAL, SUMS, CheckpointError, read_sums
 from hookloop_checkpoint._remote.client import Client
 from hookloop_checkpoint._remote.inventory import Inventory, manifest_in, upload_name
 from hookloop_checkpoint._remote.logs import LogMirror
-from hookloop_checkpoint._remote.parts import describe, send
+from hookloop_checkpoint._remote.parts import upload_file
 from hookloop_checkpoint._remote.prefix import launch_folder
-from hookloop_checkpoint._remote.records import Files, RunManifest, files_from
+from hookloop_checkpoint._remote.records import Files, RunManifest, StoredFile, files_from
 from hookloop_checkpoint._store import CheckpointStore
 
 logger = logging.getLogger("hookloop.checkpoint")
@@ -61,7 +62,7 @@ class Share:
         """The steps of the round under way, which must not be pruned from the folder."""
         self._client, self._store, self._inventory = client, store, inventory
         self._rank, self._folder = rank, launch_folder(launch)
-        self._sent: set[str] = set()
+        self._sent: dict[str, str] = {}
         self._sent_since = 0
 
     def folder_of(self, upload: Upload) -> str:
@@ -70,7 +71,7 @@ class Share:
     def send(self, uploads: list[Upload], published: RunManifest) -> Report:
         self.in_use = frozenset(upload.step for upload in uploads)
         if published.number != self._sent_since:  # Whatever it does not name has been swept away.
-            self._sent, self._sent_since = set(), published.number
+            self._sent, self._sent_since = {}, published.number
         files, gone = {}, {}
         for upload in uploads:
             try:
@@ -90,12 +91,13 @@ class Share:
             raise CheckpointError(f"{folder} has been replaced or removed")
         files = {}
         for name in self._inventory.files_of(self._rank, upload.name, manifest):
-            key = f"{self.folder_of(upload)}/{name}"
-            files[name] = describe(folder / name, lambda number, *_, key=key: f"{key}.{number:05d}")
+            files[name] = self._send_file(folder / name, f"{self.folder_of(upload)}/{name}")
             if files[name].sha256 != sums.get(name):
                 problem = f"{folder / name} does not match its checksum in {SUMS}"
                 if manifest_in(folder) == manifest:
                     logger.warning("a damaged checkpoint is not uploaded: %s", problem)
                 raise CheckpointError(problem)
-        send(self._client, {folder / name: file for name, file in files.items()}, self._sent)
         return files
+
+    def _send_file(self, path: Path, key: str) -> StoredFile:
+        return upload_file(self._client, path, lambda number, _: f"{key}.{number:05d}", self._sent)

@@ -1,5 +1,6 @@
 """Kills, errors, time-outs, damage and a second job, against S3."""
 
+import hashlib
 import itertools
 import json
 import logging
@@ -335,11 +336,11 @@ def test_a_large_file_goes_both_ways_in_little_memory(folder, monkeypatch):
     client = Client(folder.url, timeout=PATIENCE)
     tracemalloc.start()
     try:
-        stored = parts.describe(Path("large"), lambda number, *_: f"parts/{number}")
-        parts.send(client, {Path("large"): stored}, set())
+        stored = parts.upload_file(client, Path("large"), lambda number, _: f"parts/{number}", {})
         parts.Downloader(client).fetch(stored, Path("back"))
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
     assert Path("back").read_bytes() == Path("large").read_bytes()
+    assert stored.sha256 == hashlib.sha256(Path("large").read_bytes()).hexdigest()
     assert peak < 16 << 20  # It is about 2 MB.
