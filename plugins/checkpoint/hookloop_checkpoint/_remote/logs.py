@@ -4,11 +4,12 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from hookloop import Run
 from hookloop.kit import atomic_replace
 from hookloop_checkpoint._format import CheckpointError
 from hookloop_checkpoint._remote.client import Client, in_parallel
@@ -19,8 +20,9 @@ logger = logging.getLogger("hookloop.checkpoint")
 
 STATUS = "run.json"
 
-_RUNS_OWN = re.compile(r"config\.yaml|environment\.json|metrics\.jsonl|warnings.*\.jsonl|.*/.*")
-"""Any other file may be one that the user has open, such as the job's redirected output."""
+_CORES_OWN = re.compile(
+    r"config\.yaml|environment\.json|metrics\.jsonl|warnings(-rank-[0-9]+)?\.jsonl|earlier|ranks"
+)
 
 _Stamp = tuple[int, int, int]
 
@@ -43,19 +45,34 @@ def _scan(run_dir: Path) -> Iterator[tuple[str, _Stamp]]:
                     yield path.relative_to(run_dir).as_posix(), stamp
 
 
+def _ownership(run: Run) -> Callable[[str], bool]:
+    """Tells by its name whether a file in the run folder is surely the run's.
+
+    A folder that had files before the run did may have data sets or secrets among them.
+    """
+    is_shared = read_status(run.dir)["shared"]
+    plugins = {name: each for name, each in run.plugins.items() if name != "task"}
+    folders = {*plugins, *(type(each).__name__.lower() for each in plugins.values())}
+
+    def is_runs_own(name: str) -> bool:
+        top = name.partition("/")[0]
+        return not is_shared or top in folders or bool(_CORES_OWN.fullmatch(top))
+
+    return is_runs_own
+
+
 class LogMirror:
     """Owns the record of which of one folder's logs have changed, and uploads those.
 
     A part is named for its checksum, so of a file that grows only the last part is sent again.
     """
 
-    def __init__(self, client: Client, run_dir: Path, *, is_first_node: bool) -> None:
+    def __init__(self, client: Client, run: Run) -> None:
         self._client = client
-        self._dir = run_dir
-        self._is_first_node = is_first_node
-        self._at_start = dict(_scan(run_dir))
-        # A folder that had files before the run did may have data sets or secrets among them.
-        self._is_all_ours = not read_status(run_dir)["shared"]
+        self._dir = run.dir
+        self._is_first_node = run.rank == 0
+        self._at_start = dict(_scan(run.dir))
+        self._is_runs_own = _ownership(run)
         self._uploaded: dict[str, tuple[_Stamp, StoredFile]] = {}
 
     def send(self, published: Files, folder: str, sent: dict[str, str]) -> Files:
@@ -81,7 +98,7 @@ class LogMirror:
     def _is_ours(self, name: str, stamp: _Stamp, published: Files) -> bool:
         has_changed = self._at_start.get(name) != stamp
         if self._is_first_node:
-            return has_changed or self._is_all_ours or name in published
+            return has_changed or self._is_runs_own(name) or name in published
         return has_changed and not name.startswith("ranks/")  # The first node has all of that.
 
 
@@ -107,16 +124,18 @@ def _salvage(downloader: Downloader, stored: StoredFile, path: Path) -> bool:
         return file.tell() > 0
 
 
-def replace_logs(downloader: Downloader, manifest: RunManifest, run_dir: Path) -> None:
+def replace_logs(downloader: Downloader, manifest: RunManifest, run: Run) -> None:
     """Makes the folder's logs those of `manifest`. What it had instead goes to `earlier/`."""
+    run_dir, is_runs_own = run.dir, _ownership(run)
     logs, aside = manifest.logs, run_dir / "earlier" / f"superseded-{manifest.number}"
     homes = {name.partition("/")[0] for name in logs} - {"earlier"}
     for name, _ in list(_scan(run_dir)):
         if name in logs:
             is_stale = checksum_of(run_dir / name) != logs[name].sha256
         else:  # The events of a branch that was given up would show among the run's.
-            is_stale = name.partition("/")[0] in homes
-        if is_stale and _RUNS_OWN.fullmatch(name):
+            is_stale = name.partition("/")[0] in homes and is_runs_own(name)
+        # Any other file at the top may be one that is open, such as the job's redirected output.
+        if is_stale and ("/" in name or _CORES_OWN.fullmatch(name)):
             (aside / name).parent.mkdir(parents=True, exist_ok=True)
             (run_dir / name).replace(aside / name)
             with suppress(OSError):

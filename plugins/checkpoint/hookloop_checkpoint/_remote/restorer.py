@@ -80,7 +80,7 @@ class Restorer:
         record = FolderRecord.read(path) or FolderRecord()
         is_newer = remote.logs_launch > record.launch
         if remote.logs and (lead > 0 or (lead == 0 and is_newer)):
-            replace_logs(self._downloader, remote, self._run.dir)
+            replace_logs(self._downloader, remote, self._run)
             attrs.evolve(record, launch=remote.logs_launch).write(path)
         elif not is_newer:  # The prefix also has what the other nodes wrote.
             fetch_logs(self._downloader, remote.logs, self._run.dir)

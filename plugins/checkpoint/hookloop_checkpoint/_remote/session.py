@@ -113,9 +113,7 @@ class RemoteSession:
                 return
 
     def _mirror(self) -> LogMirror | None:
-        run = self._run
-        is_first = run.rank == self._peers[0]
-        return LogMirror(self._client, run.dir, is_first_node=run.rank == 0) if is_first else None
+        return LogMirror(self._client, self._run) if self._run.rank == self._peers[0] else None
 
     def _upload_now(self, history: History) -> RunManifest:
         self.take_over()

@@ -186,6 +186,29 @@ def test_files_that_were_in_the_folder_before_the_run_stay_there(job, folder):
     ]
 
 
+def test_a_run_among_other_files_that_gains_a_prefix_takes_its_earlier_logs_along(job, folder):
+    job.dir.mkdir()
+    (job.dir / "secrets.txt").write_text("mine")
+    job.train(TensorBoard(), pause_at=3)
+    job.train(TensorBoard())
+    job.train(TensorBoard(), remote=folder.url)
+    events = [f"tensorboard/{path.name}" for path in job.dir.glob("tensorboard/events.*")]
+    wanted = {"config.yaml", "metrics.jsonl", "earlier/1/config.yaml", *events}
+    assert len(events) > 1
+    assert wanted <= folder.manifest()["logs"].keys()
+    assert "secrets.txt" not in folder.manifest()["logs"]
+
+
+def test_a_users_files_stay_in_place_when_the_logs_are_replaced(job, folder, elsewhere):
+    (job.dir / "data").mkdir(parents=True)
+    (job.dir / "data/train.csv").write_text("mine")
+    cache = plugin(on_train_start=lambda run: (run.dir / "data/cache").touch())
+    job.train(cache, pause_at=2, remote=folder.url)
+    elsewhere.train(pause_at=4, remote=folder.url)
+    assert job.ends_as_if_unbroken(remote=folder.url) == 4
+    assert (job.dir / "data/train.csv").read_text() == "mine"
+
+
 def test_a_fork_of_the_training_process_can_use_obstore(job, bucket):
     def read_in_a_fork():
         import obstore.store
