@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import attrs
-from attrs.validators import ge, gt, optional
+from attrs.validators import ge, gt, lt, optional
 
 from hookloop import ConfigError, Run, hookimpl
 from hookloop.kit import suggest
@@ -53,7 +53,7 @@ class Checkpoint:
     remote: str | Path | None = attrs.field(default=None, validator=check_remote)
     """Where the run is kept besides `run.dir`, so that it outlives the machine:
     `s3://bucket/prefix`, `gs://...`, `az://...` or another folder."""
-    remote_timeout: float = attrs.field(default=60.0, validator=gt(0))
+    remote_timeout: float = attrs.field(default=60.0, validator=[gt(0), lt(1e8)])
     """Seconds for which a request to `remote` may take, or go on failing, before it is given up."""
 
     _places: LocalPlaces | None = attrs.field(init=False, repr=False, default=None)

@@ -12,6 +12,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -27,6 +28,13 @@ _ERRORS: dict[str, type[Exception]] = {
     "wrong": ConfigError,
     "failed": OSError,
 }
+
+# `Popen` waits until a pipe of its own is closed. If the loop forked a DataLoader worker just then,
+# the worker would hold that pipe open, and the upload would hang for as long as the worker lives.
+_NO_FORK = threading.Lock()
+os.register_at_fork(
+    before=_NO_FORK.acquire, after_in_parent=_NO_FORK.release, after_in_child=_NO_FORK.release
+)
 
 
 class CloudStorage:
@@ -86,12 +94,13 @@ class CloudStorage:
         signals = signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
         try:
-            helper = subprocess.Popen(
-                self._command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env={"TOKIO_WORKER_THREADS": "1", **os.environ},
-            )
+            with _NO_FORK:
+                helper = subprocess.Popen(
+                    self._command,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    env={"TOKIO_WORKER_THREADS": "1", **os.environ},
+                )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._helpers.append(helper)

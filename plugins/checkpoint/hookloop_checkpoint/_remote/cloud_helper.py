@@ -7,11 +7,13 @@ import sys
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
+from urllib.parse import quote
 
 from obstore import exceptions
 from obstore.store import from_url
 
 _ENDPOINT = re.compile("AWS_ENDPOINT.*|GOOGLE_BASE_URL|AZURE_(STORAGE_)?ENDPOINT")
+_WHY_UNSENT = re.compile(r"ConnectionRefused|ConnectionReset|TimedOut|dns error|Invalid[A-Z]\w+")
 _NO_BUCKET = ("NoSuchBucket", "ContainerNotFound", "InvalidBucketName", "PermanentRedirect")
 
 
@@ -20,6 +22,8 @@ def _open(url: str, timeout: float) -> Any:
     endpoints = (value for name, value in os.environ.items() if _ENDPOINT.fullmatch(name))
     if any(value.startswith("http://") for value in endpoints):  # The user has asked for no TLS.
         options["allow_http"] = True
+    # As for the providers' own tools, the prefix is plain text: `#` and `%20` mean themselves.
+    url = quote(url, safe="/:")
     # The caller tries again, so that it can say so.
     return from_url(url, client_options=options, retry_config={"max_retries": 0})
 
@@ -44,7 +48,7 @@ def _serve(store: Any, method: str, target: Any, data: bytes = b"") -> object:
 
 def _describe(error: Exception) -> tuple[str, str]:
     """The kind of the error, and its message without the rest of the server's answer."""
-    text = str(error).partition("\n\nDebug source")[0]
+    text, _, details = str(error).partition("\n\nDebug source")
     kind = "failed"
     if any(code in text for code in _NO_BUCKET) or "incorrectly configured region" in text:
         kind = "wrong"
@@ -57,6 +61,8 @@ def _describe(error: Exception) -> tuple[str, str]:
     elif re.search(r"status code: 40[13]|<Code>AccessDenied|\(code: AccessDenied", text):
         kind = "denied"  # A listing and a bulk delete have no error classes of their own.
     reasons = re.findall(r"<(?:Code|Message)>([^<]*)", text)
+    if text.endswith("error sending request"):  # Only the details say why, as in a refused port.
+        reasons = [f"({why})" for why in _WHY_UNSENT.findall(details)]
     return kind, " ".join(" ".join([text.partition("<")[0], *reasons]).split())
 
 

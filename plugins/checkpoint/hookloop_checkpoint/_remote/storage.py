@@ -65,14 +65,19 @@ def check_location(location: str | os.PathLike[str]) -> None:
     """Raises `ValueError`. The message does not repeat the URL, which may have a secret in it."""
     if folder_of(location) is not None:
         return
-    url = urlsplit(os.fspath(location))
+    url = urlsplit(os.fspath(location), allow_fragments=False)
     if "@" in url.netloc or url.query:
         raise ValueError(
             "the URL has a user, a password or a query, which would be written into the run. "
             "Give credentials in the provider's environment variables."
         )
-    if url.scheme in CLOUD_SCHEMES and not url.netloc:
-        raise ValueError(f"the URL names no bucket. Write it like {url.scheme}://bucket/prefix.")
+    if url.scheme in CLOUD_SCHEMES and not re.fullmatch(r"[\w.-]+", url.netloc):
+        raise ValueError(
+            f"the URL names no bucket. Write it like {url.scheme}://bucket/prefix. A server's "
+            "address goes in the provider's variable, such as AWS_ENDPOINT_URL."
+        )
+    if url.scheme in CLOUD_SCHEMES and re.search(r"//|/\.\.?(/|$)", url.path):
+        raise ValueError("the URL's prefix has '//', '.' or '..' in it. Write it without.")
     added = entry_points(group=ENTRY_POINTS).names
     if url.scheme not in {*added, *CLOUD_SCHEMES}:
         known = ", ".join(f"{scheme}://" for scheme in (*CLOUD_SCHEMES, *sorted(added)))

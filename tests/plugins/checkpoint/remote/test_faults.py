@@ -4,11 +4,16 @@ import hashlib
 import itertools
 import json
 import logging
+import multiprocessing
 import os
 import random
 import signal
+import socket
+import subprocess
 import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -99,6 +104,33 @@ def test_a_store_that_cannot_be_read_never_means_step_0(job, bucket, wipe, unrea
     ):
         job.train(remote=bucket.url, remote_timeout=0.5)
     assert job.ends_as_if_unbroken(remote=bucket.url) == 3
+
+
+def test_a_server_that_cannot_be_reached_is_named_with_the_cause(job, bucket, monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        with pytest.raises(OSError, match="ConnectionRefused"):
+            job.train(remote=bucket.url, remote_timeout=1)
+
+
+def test_a_worker_that_is_forked_while_a_helper_starts_holds_nothing_up(bucket, monkeypatch):
+    worker = multiprocessing.get_context("fork").Process(target=signal.pause, daemon=True)
+    loop, spawn = threading.Thread(target=worker.start), subprocess._fork_exec
+
+    def spawn_beside_a_fork(*arguments):
+        loop.start()
+        loop.join(0.5)  # Unless the fork is made to wait, it takes place here.
+        return spawn(*arguments)
+
+    monkeypatch.setattr(subprocess, "_fork_exec", spawn_beside_a_fork)
+    with closing(Client(bucket.url, PATIENCE)) as client, ThreadPoolExecutor(1) as uploads:
+        try:
+            assert uploads.submit(client.keys, "parts").result(PATIENCE) == []
+        finally:
+            loop.join()
+            worker.kill()
+            worker.join()
 
 
 def test_passing_errors_and_lost_answers_are_tried_again(job, bucket, wipe):

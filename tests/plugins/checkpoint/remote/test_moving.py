@@ -234,17 +234,26 @@ def test_a_fork_of_the_training_process_can_use_obstore(job, bucket):
         ("s3://key:hunter2@bucket/run", "environment variables"),
         ("az://container/run?sig=hunter2", "environment variables"),
         ("s3:///run", "names no bucket"),
+        ("s3://127.0.0.1:9000/bucket/run", "AWS_ENDPOINT_URL"),
+        ("s3://bucket/sweep/../run", "Write it without"),
         ("ftp://host/run", "no installed package stores at ftp://"),
         ("bucket/run", "write a URL"),
         ("./not-mounted/run", "not-mounted is no folder"),
         ("./runs/run/copy", "inside one another"),
     ],
 )
+@pytest.mark.usefixtures("bucket")
 def test_a_wrong_place_is_refused(remote, message):
     config = {"train": {"steps": 1, "batch_size": 2}, "plugins": {"checkpoint": {"remote": remote}}}
     with pytest.raises(ConfigError, match=message) as refusal:
         hookloop.train(config, task=support.Regression())
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_prefix_is_plain_text(job, bucket):
+    name = "try #2/50%20é+[a]"
+    job.train(pause_at=1, remote=f"{bucket.url}/{name}/")
+    assert {key.partition("/manifests/")[0] for key in bucket.objects() if "manif" in key} == {name}
 
 
 def test_one_plugin_object_serves_launch_after_launch(folder):
