@@ -11,6 +11,7 @@ from hookloop import Run
 from hookloop_checkpoint._format import (
     FINAL,
     MANIFEST,
+    SHARED,
     SUMS,
     CheckpointError,
     Manifest,
@@ -49,9 +50,9 @@ class Inventory:
     """Owns the record of what earlier launches have left in the folders of this job's nodes."""
 
     manifests: dict[int, Manifest]
-    """The checkpoints in rank 0's folder, whose logs go with them, that lack no node's part."""
+    """The checkpoints that lack no node's part, and that the logs in rank 0's folder reach."""
     incomplete: set[str]
-    """The upload names of those that do."""
+    """The upload names of the checkpoints that lack a node's part."""
     _moved: dict[tuple[str, str], int]
     """By upload name and file, the rank that has it in the place of its writer."""
     _world_size: int
@@ -63,7 +64,7 @@ class Inventory:
         contents = gather_results(run, lambda: dict(_contents(store)) if is_first else {})
         first_of = run.all_gather(peers[0])
         manifests, incomplete, moved = {}, set(), {}
-        for name, (manifest, _) in contents[0].items():
+        for name, (manifest, files) in contents[0].items():
             holders: dict[str, list[int]] = {file: [] for file in (MANIFEST, *manifest.files())}
             for rank, content in enumerate(contents):
                 for file in holders.keys() & set(content[name][1] if name in content else ()):
@@ -73,7 +74,9 @@ class Inventory:
                     incomplete.add(name)
                 elif first_of[writer_of(file) % run.world_size] not in ranks:
                     moved[name, file] = ranks[0]
-            if name == upload_name(manifest) and name not in incomplete:
+            # Without the shared state, this was another rank's folder, which got no metrics.
+            has_logs = f"{SHARED}.json" in files
+            if has_logs and name == upload_name(manifest) and name not in incomplete:
                 manifests[manifest.step] = manifest
         return cls(manifests, incomplete, moved, run.world_size)
 

@@ -160,7 +160,8 @@ class RemoteSession:
     def start_uploads(self, history: History, on_timed: Callable[[float], object]) -> Uploads:
         """`history` ends with this launch, which has taken over."""
         launch, path = self._launch, self._store.path
-        self._on_each_node(lambda: attrs.evolve(self._record(), launch=launch).write(path))
+        # Only rank 0's folder gets this launch's metrics. The others must fetch them next time.
+        self._on_rank_0(lambda: attrs.evolve(self._record(), launch=launch).write(path))
         return self._uploads(history, self._logs, on_timed)
 
     def _uploads(

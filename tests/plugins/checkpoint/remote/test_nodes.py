@@ -87,8 +87,21 @@ def test_the_number_of_ranks_may_change_on_disks_old_and_new(folder, before, aft
     assert load(folder.url)["world_size"] == len(after)
 
 
-@pytest.mark.parametrize(("lost", "carries_on_at"), [("", 4), ("b", 2)])
-def test_a_checkpoint_that_the_nodes_could_not_upload(folder, lost, carries_on_at):
+def logged_steps(node):
+    return [row["step"] for row in support.rows(node)]
+
+
+def test_the_nodes_may_swap_their_ranks(folder):
+    launch("ab", folder.url, pause_at=2)
+    launch("ab", folder.url, pause_at=4)
+    launch("ba", folder.url)
+    assert logged_steps("b") == [2, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("lost", "nodes", "carries_on_at"), [("", "ab", 4), ("b", "ab", 2), ("", "ba", 2)]
+)
+def test_a_checkpoint_that_the_nodes_could_not_upload(folder, lost, nodes, carries_on_at):
     launch("ab", folder.url, pause_at=2, strategy="ddp")
 
     def lose_the_store(run):
@@ -103,9 +116,9 @@ def test_a_checkpoint_that_the_nodes_could_not_upload(folder, lost, carries_on_a
     assert "Run the same command again" in failed[0].trace
     assert folder.steps() == [2]
     wipe_nodes(lost)
-    again = launch("ab", folder.url, strategy="ddp")
+    again = launch(nodes, folder.url, strategy="ddp")
     assert [each["start"] for each in again] == [carries_on_at] * 2
-    assert support.rows("a")[-1]["step"] == 6
+    assert logged_steps(nodes[0]) == [2, 4, 5, 6]
 
 
 def test_the_best_the_final_weights_and_init_from_need_no_shared_folder(folder, tmp_path):
