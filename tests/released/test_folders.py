@@ -106,6 +106,17 @@ def test_a_run_is_rolled_back_and_carries_on_from_there():
     assert_ends_as_the_unbroken_run("paused")
 
 
+def test_a_run_gains_a_remote_and_carries_on_from_an_empty_disk():
+    remote = "plugins.checkpoint.remote=./prefix"
+    assert main(["rollback", "copy/paused", "4"]) == 0
+    assert resume("paused", remote) == 0  # It pauses at step 5 again.
+    shutil.rmtree("copy/paused")
+    assert hookloop_checkpoint.load("prefix", "best")["step"] == 4
+    assert resume("paused", remote) == 0
+    assert_ends_as_the_unbroken_run("paused")
+    assert len(list(Path("copy/paused/telemetry").glob("launch-*"))) == 3
+
+
 @pytest.mark.parametrize("name", ["paused", "sharded"])
 def test_telemetry_is_reported(name, capsys):
     assert main(["report", f"copy/{name}", "-o", "report.html", "--trace", "trace.json"]) == 0
