@@ -61,7 +61,8 @@ class ModelState:
         owners = dict(self._model.named_parameters()) | dict(self._model.named_modules())
         for key, value in switches.items():
             name, _, switch = key.rpartition(":")
-            setattr(owners[name], switch, value)
+            if name in owners:  # A part that is added when the training starts is not there yet.
+                setattr(owners[name], switch, value)
 
     def _switches(self) -> dict[str, bool]:
         model = self._model

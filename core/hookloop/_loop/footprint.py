@@ -55,17 +55,23 @@ class Footprint:
             if (plugin.name, hook) != ("task", "compute_loss")
         ]
         self._thorough = any(not plugin.observes for plugin in listeners)
+        # No step is saved in which such a plugin has had a turn, whatever a mark would show.
+        self._marks_steps = enabled and not any(
+            plugin.has_state and not plugin.observes
+            for hook in BEFORE_FORWARD
+            for plugin in registry.implementers(hook)
+        )
         self._observers = ObserverMarks(
             [p for p in dict.fromkeys(listeners) if p.observes and p.has_state]
         )
-        self._trials_left = _TRIAL_STEPS if enabled else 0
+        self._trials_left = _TRIAL_STEPS if self._marks_steps else 0
         self._trial_norms: list[tuple[list[Tensor], list[Tensor]]] = []
         self._has_updated = False
         self._versions = 0
         self._details: tuple[list[Tensor], list[Any]] | None = None
 
     def mark_step(self) -> None:
-        if self.enabled:
+        if self._marks_steps:
             self._has_updated = False
             self._mark(thorough=self._thorough or self._trials_left > 0)
             self._observers.mark()
