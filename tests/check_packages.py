@@ -29,18 +29,26 @@ ROOT = Path(__file__).resolve().parent.parent
 # An entry point that is not named here is a plugin, and is switched on with its defaults.
 TASKS = {
     "lm": "task={use: lm, layers: 1, width: 16, sample_tokens: 5, val_fraction: 0.01}",
-    "lightning": "task={use: lightning, module: pytorch_lightning.demos:BoringModel}",
+    "lightning": "task={use: lightning, module: boring.py:Module}",
     "hf-causal-lm": "task={use: hf-causal-lm, model: tiny, lora: {r: 2}, "
     "sources: {text: {files: text.jsonl, val_files: text.jsonl}}}",
 }
 PREPARATIONS = {
+    "lightning": """
+open("boring.py", "w").write('''
+from pytorch_lightning.demos import BoringModel
+class Module(BoringModel):
+    def validation_step(self, batch):
+        self.log("val_loss", self.step(batch))
+''')
+""",
     "hf-causal-lm": """
 from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
 ByT5Tokenizer().save_pretrained("tiny")
 config = GPT2Config(vocab_size=384, n_embd=8, n_layer=1, n_head=1, bos_token_id=1, eos_token_id=1)
 GPT2LMHeadModel(config).save_pretrained("tiny")
 open("text.jsonl", "w").write('{"text": "Some text."}\\n' * 8)
-"""
+""",
 }
 TRACKERS = ("mlflow", "wandb")
 # W&B writes offline, and MLflow to a server on loopback. Neither library reports its use.
