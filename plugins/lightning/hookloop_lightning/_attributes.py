@@ -1,10 +1,11 @@
-"""What a module, its metrics and its callbacks keep in plain attributes.
+"""What a module, its metrics, its data module and its callbacks keep in plain attributes.
 
 Lists of outputs, counters and the states of torchmetrics objects are in no `state_dict`. A resume
 in mid-epoch needs them, and a pass that does not count must leave nothing in them.
 """
 
 import copy
+import itertools
 import logging
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
@@ -22,6 +23,9 @@ logger = logging.getLogger("hookloop")
 _CONTAINERS = (list, dict, deque, set)
 _MOST_CLONED = 1 << 20
 """A larger tensor is a table or a cache, and not worth a copy that could undo a write to it."""
+_MOST_LEAVES = 1000
+"""A container that starts with more is taken for data, such as a list of files."""
+DATAMODULE = "datamodule"
 
 Key = tuple[str, str]
 """The path of an object, and the name of its attribute."""
@@ -47,8 +51,11 @@ class Attributes:
 
     def __init__(self, holders: Mapping[str, object], besides: Collection[str]) -> None:
         """The attributes that are named in `besides` are torch's or Lightning's own."""
-        self._holders = holders
+        self._holders = dict(holders)
         self._besides = besides
+        own = vars(holders[DATAMODULE]) if DATAMODULE in holders else {}
+        self._data = {(DATAMODULE, name) for name, value in own.items() if not _is_small(value)}
+        self._holders |= {".".join(key): each for key, each in self._values() if _is_record(each)}
         self._at_start = self._records(clones=False)
         self._restored: set[Key] = set()
         """Those that had their saved value from the start, as in a module that is passed again."""
@@ -56,7 +63,7 @@ class Attributes:
     def _values(self) -> Iterator[tuple[Key, Any]]:
         for path, holder in self._holders.items():
             for name, value in getattr(holder, "__dict__", {}).items():
-                if name not in self._besides:
+                if name not in self._besides and (path, name) not in self._data:
                     yield (path, name), value
 
     def _records(self, *, clones: bool) -> dict[Key, _Record]:
@@ -120,6 +127,20 @@ def _is_data(value: object) -> bool:
         return type(value) is Tensor and value.grad_fn is None
     kinds = (*_CONTAINERS, tuple, int, float, str, np.ndarray, np.number)
     return value is None or isinstance(value, kinds)
+
+
+def _is_record(value: object) -> bool:
+    """Whether it is an object with nothing but a few plain values, such as a meter or a config."""
+    if callable(value) or _is_data(value) or isinstance(value, Tensor):
+        return False
+    own = getattr(value, "__dict__", None)
+    return type(own) is dict and bool(own) and _is_small(own) and _can_be_saved(own)
+
+
+def _is_small(value: object) -> bool:
+    found = [leaf for _, leaf in itertools.islice(leaves(value, split=_parts), _MOST_LEAVES + 1)]
+    sizes = (np.prod(leaf.shape) for leaf in found if isinstance(leaf, Tensor | np.ndarray))
+    return len(found) <= _MOST_LEAVES and bool(sum(sizes) <= _MOST_CLONED)
 
 
 def _starts_over(holder: object, name: str, value: object) -> bool:

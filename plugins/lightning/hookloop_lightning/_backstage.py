@@ -9,7 +9,7 @@ import torch
 
 from hookloop import ConfigError, Run
 from hookloop_lightning import _internals, _refusals
-from hookloop_lightning._attributes import Attributes
+from hookloop_lightning._attributes import DATAMODULE, Attributes
 from hookloop_lightning._item import Item
 from hookloop_lightning._logged import Logged
 from hookloop_lightning._publishing import default_logger_class, publish
@@ -99,6 +99,8 @@ class Backstage:
         for number, callback in enumerate(self.trainer.callbacks):
             if not callback.state_dict():
                 holders[f"{type(callback).__name__}[{number}]"] = callback
+        if (data := self.trainer.datamodule) is not None and not data.state_dict():
+            holders[DATAMODULE] = data
         return Attributes(holders, besides=_internals.own_attributes(self.pl))
 
     def take(self, item: Item | None, logged: Logged) -> None:

@@ -11,10 +11,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from hookloop_lightning._dealing import DealtLoader, can_be_dealt
+from hookloop_lightning._dealing import DealtLoader
 from hookloop_lightning._item import Item, Padding
 from hookloop_lightning._passing import PassedLoader
 from hookloop_lightning._ranks import Ranks
+from hookloop_lightning._samplers import can_be_dealt
 
 
 def _share_of(loader: Any, ranks: Ranks, *, trains: bool, least: int) -> DealtLoader | PassedLoader:

@@ -33,12 +33,14 @@ def stored_form(backstage: Backstage, unstorable: Unstorable) -> dict[str, Any]:
     }
 
 
-def whole_form(backstage: Backstage, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Undoes `stored_form`, once core has restored the weights."""
+def whole_form(
+    backstage: Backstage, stored: Mapping[str, Any], late: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Undoes `stored_form`, once core has restored all weights but the `late` ones."""
     module = backstage.module
-    weights = module.state_dict()
+    weights = module.state_dict() | late
     for name in stored["removed"]:
-        del weights[name]
+        weights.pop(name, None)
     if stored["changed"]:  # Loading them must not overwrite those that a hook has put aside.
         weights = copy.deepcopy(weights) | stored["changed"]
     optimizers = [optimizer.state_dict() for optimizer in backstage.trainer.optimizers]

@@ -3,77 +3,19 @@
 import copy
 import itertools
 import math
-import random
+import pickle
+import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader
 
 from hookloop.kit import count_samples
 from hookloop_lightning._item import Item
 from hookloop_lightning._ranks import Ranks
-
-_MOST_INDICES = 10_000_000
-"""An epoch's indices are listed. A sampler with more, and more than its dataset, may be endless."""
-
-
-def is_indexed(loader: object) -> bool:
-    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-
-
-def can_be_dealt(loader: Any, ranks: Ranks) -> bool:
-    if not is_indexed(loader) or hasattr(loader, "state_dict"):
-        return False
-    try:
-        indices = len(_keys_of(loader)) * (loader.batch_size or 1)
-    except (TypeError, NotImplementedError):
-        return False
-    samples = len(loader.dataset) if isinstance(loader.dataset, Sized) else 0
-    return indices <= max(_MOST_INDICES, samples + (loader.batch_size or 1)) and (
-        not shares_itself(loader, ranks)
-    )
-
-
-def shares_itself(loader: DataLoader[Any], ranks: Ranks) -> bool:
-    """Whether the loader's own sampler gives each rank other batches."""
-    if ranks.size == 1:
-        return False
-    keys = _keys_of(loader)
-    if type(keys) is BatchSampler and type(keys.sampler).__module__.startswith("torch."):
-        return False
-    seed_all(0)
-    first = ranks.gather(repr(next(iter(copy.deepcopy(keys, _not_copied(loader))), None)))
-    return len(set(first)) > 1
-
-
-def _not_copied(loader: DataLoader[Any]) -> dict[int, Any]:
-    return {id(loader.dataset): loader.dataset}
-
-
-def _keys_of(loader: DataLoader[Any]) -> Any:
-    """What gives the index, or the list of indices, of each batch over all ranks."""
-    keys: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    sampler: Any = getattr(keys, "sampler", None)
-    if type(keys) is BatchSampler and type(sampler) is DistributedSampler:
-        # That one would repeat samples to even out the ranks.
-        whole: Any = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
-        return BatchSampler(whole, keys.batch_size, keys.drop_last)
-    return keys
-
-
-def seed_all(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-
-
-def announce_epoch(epoch: int, *samplers: Any) -> None:
-    for sampler in {id(each): each for each in samplers}.values():
-        if callable(set_epoch := getattr(sampler, "set_epoch", None)):
-            set_epoch(epoch)
+from hookloop_lightning._samplers import announce_epoch, keys_of_all_ranks, seed_all
 
 
 class DealtLoader:
@@ -86,14 +28,14 @@ class DealtLoader:
     can_seek = True
 
     def __init__(self, loader: DataLoader[Any], ranks: Ranks, *, trains: bool, least: int) -> None:
-        self._sampler = _keys_of(loader)
+        self._sampler = keys_of_all_ranks(loader)
         self._ranks = ranks
         self._trains = trains
         self._least = least
         self._drops_last = trains and getattr(self._sampler, "drop_last", False) is True
         self._has_lists = loader.batch_sampler is not None
-        self._mine: deque[tuple[Any, bool]] = deque()
-        """For each round: the batch's key, and whether it is padding."""
+        self._keys: deque[Any] = deque()
+        """The epoch's batches of all ranks, as this rank has drawn them."""
         self._requests = _Requests(in_workers=loader.num_workers > 0)
         self._reader = copy.copy(loader)
         # Workers that lasted would not see what a hook has done to the dataset between epochs.
@@ -118,13 +60,19 @@ class DealtLoader:
     def set_epoch(self, epoch: int) -> None:
         """Core has seeded the generators alike on all ranks."""
         announce_epoch(epoch, self._sampler, getattr(self._sampler, "sampler", None))
-        keys, ranks = list(self._sampler), self._ranks.size
+        self._keys = deque(self._sampler)
+        self._requests.seed = int(torch.randint(2**62, ())) + self._ranks.rank
+
+    def _deal(self) -> list[tuple[Any, bool]]:
+        """For each round: the key of this rank's batch, and whether it is padding."""
+        keys, ranks, rank = list(self._keys), self._ranks.size, self._ranks.rank
+        # A sampler's own generator may be seeded by the rank, or not at all.
+        if ranks > 1 and len(set(self._ranks.gather(zlib.crc32(pickle.dumps(keys))))) > 1:
+            keys = self._ranks.broadcast(keys)
         rounds = [keys[start : start + ranks] for start in range(0, len(keys), ranks)]
         if rounds and len(rounds[-1]) < ranks:
             self._fill_last(rounds)
-        rank = self._ranks.rank
-        self._mine = deque((r[rank], False) if rank < len(r) else (keys[0], True) for r in rounds)
-        self._requests.seed = int(torch.randint(2**62, ())) + rank
+        return [(each[rank], False) if rank < len(each) else (keys[0], True) for each in rounds]
 
     def _fill_last(self, rounds: list[list[Any]]) -> None:
         """Cuts the last batches anew, so that as few ranks as possible are left without one."""
@@ -142,7 +90,7 @@ class DealtLoader:
             rounds[-count:] = [keys[start : start + ranks] for start in range(0, parts, ranks)]
 
     def items(self, *, after: int) -> Iterator[Item]:
-        left = list(itertools.islice(self._mine, after, None))
+        left = self._deal()[after:]
         self._requests.ask(after, [key for key, _ in left], stride=self._ranks.size)
         for (key, is_padding), data in zip(left, self._reader, strict=True):
             samples = len(key) if self._has_lists else count_samples(data)

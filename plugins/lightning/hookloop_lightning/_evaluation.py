@@ -29,6 +29,8 @@ class Evaluation:
         self._split = split
         self._word = _WORDS[split]
         self._has_several = False
+        self._is_empty = False
+        """Lightning fires no hook for a stage whose loaders have no batch."""
         self._seen: Counter[int] = Counter()
         self._has_started = False
 
@@ -36,7 +38,8 @@ class Evaluation:
         loaders = self._backstage.data.request(self._split)
         self._has_several = len(loaders) > 1
         self.batches.use(loaders)
-        self._backstage.data.note_lengths(self._split, self.batches.lengths())
+        self._backstage.data.note_lengths(self._split, lengths := self.batches.lengths())
+        self._is_empty = not any(self._backstage.ranks.gather(any(lengths)))
 
     @contextmanager
     def running(self, *, in_fit: bool) -> Iterator[None]:
@@ -47,10 +50,13 @@ class Evaluation:
             backstage.enter("test")
             backstage.connector.forget_metrics()
             self.load()
-        elif is_sanity_check:
+        if self._is_empty:
+            yield
+            return
+        if is_sanity_check:
             trainer.sanity_checking = True
             hooks.callbacks("on_sanity_check_start")
-        else:
+        elif self._split == "val":
             trainer.validating = True
             if in_fit:
                 hooks.module("on_validation_model_zero_grad")
@@ -71,6 +77,8 @@ class Evaluation:
             backstage.heed_trainer()
 
     def start(self) -> None:
+        if self._is_empty:
+            return
         self._has_started = True
         self._hooks.module(f"on_{self._word}_model_eval")
         self._hooks.both(f"on_{self._word}_start")
@@ -106,6 +114,8 @@ class Evaluation:
 
     def end(self) -> dict[str, float]:
         """Returns the split's metrics, under hookloop's names."""
+        if self._is_empty:
+            return {}
         connector, split = self._backstage.connector, self._split
         connector.reach_epoch_end()
         self._logged.dataloader_idx = None

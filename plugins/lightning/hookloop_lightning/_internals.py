@@ -16,6 +16,17 @@ from torch import Tensor
 from torchmetrics import Metric
 
 _NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
+_EMPTY_HOOKS = (
+    *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
+    *("on_before_optimizer_step", "on_train_batch_end"),
+    *("on_validation_batch_start", "on_validation_batch_end"),
+)
+"""A LightningModule's own do nothing, and together their calls are a part of a small step."""
+_TRANSFER_HOOKS = (
+    "on_before_batch_transfer",
+    "transfer_batch_to_device",
+    "on_after_batch_transfer",
+)
 
 
 def namespace_of(thing: object, kind: str) -> ModuleType | None:
@@ -75,8 +86,15 @@ class Hooks:
         self._trainer = trainer
         self._is_overridden = part_of(pl, "utilities.model_helpers").is_overridden
         self._call = part_of(pl, "trainer.call")
+        names = (*_EMPTY_HOOKS, *_TRANSFER_HOOKS)
+        self._defaults = {name: getattr(pl.LightningModule, name) for name in names}
+
+    def _has_default(self, holder: object, name: str) -> bool:
+        return getattr(getattr(holder, name), "__func__", None) is self._defaults[name]
 
     def module(self, name: str, *args: object, **kwargs: object) -> Any:
+        if name in _EMPTY_HOOKS and self._has_default(self._trainer.lightning_module, name):
+            return None
         return self._call._call_lightning_module_hook(self._trainer, name, *args, **kwargs)
 
     def callbacks(self, name: str, *args: object, monitoring: bool | None = None) -> None:
@@ -95,12 +113,12 @@ class Hooks:
     @contextmanager
     def running(self, name: str) -> Iterator[None]:
         """Encloses a call of the module's method of that name."""
-        module = self._trainer.lightning_module
-        outer, module._current_fx_name = module._current_fx_name, name
+        attributes = vars(self._trainer.lightning_module)  # A module's setattr is slow.
+        outer, attributes["_current_fx_name"] = attributes["_current_fx_name"], name
         try:
             yield
         finally:
-            module._current_fx_name = outer
+            attributes["_current_fx_name"] = outer
 
     def overrides(self, name: str, holder: object = None) -> bool:
         holder = self._trainer.lightning_module if holder is None else holder
@@ -131,11 +149,12 @@ class Hooks:
         part_of(self._pl, "loggers.utilities")._log_hyperparams(self._trainer)
 
     def transfer(self, batch: Any, loader: int) -> Any:
-        module = self._trainer.lightning_module
+        module, device = self._trainer.lightning_module, self._trainer.strategy.root_device
+        holders = [each for each in (module, self._trainer.datamodule) if each is not None]
+        if all(self._has_default(each, name) for each in holders for name in _TRANSFER_HOOKS):
+            return module.transfer_batch_to_device(batch, device, loader)
         batch = module._on_before_batch_transfer(batch, loader)
-        return module._apply_batch_transfer_handler(
-            batch, self._trainer.strategy.root_device, loader
-        )
+        return module._apply_batch_transfer_handler(batch, device, loader)
 
     def tear_down(self) -> None:
         self._call._call_teardown_hook(self._trainer)
@@ -214,6 +233,14 @@ class Progress:
     @property
     def _optimizer_progress(self) -> Any:
         return self._loop.automatic_optimization.optim_progress
+
+    def start_batch(self, *, is_last: bool) -> int:
+        """Returns the batch's index. The data may have grown since its length was taken."""
+        self.batches.increment_ready()
+        self.batches.is_last_batch, ready = is_last, int(self.batches.current.ready)
+        if not is_last and ready >= self._trainer.fit_loop.max_batches:
+            self._trainer.fit_loop.max_batches = ready + 1
+        return ready - 1
 
     @property
     def is_accumulating(self) -> bool:

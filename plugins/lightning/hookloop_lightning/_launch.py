@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from hookloop_lightning._backstage import Backstage
 from hookloop_lightning._batches import TrainingBatches, length_of
 from hookloop_lightning._evaluation import Evaluation
 from hookloop_lightning._item import Item, Padding
+from hookloop_lightning._late_weights import LateWeights
 from hookloop_lightning._optimization import Optimization
 from hookloop_lightning._training import Training
 from hookloop_lightning._unstorable import Unstorable
@@ -41,6 +42,7 @@ class Launch:
         self._batches: TrainingBatches | None = None
         self._is_fitting = False
         self._unstorable = Unstorable(backstage.module)
+        self.late_weights = LateWeights(backstage.module)
         self._checkpoint: Mapping[str, Any] | None = None
         """Lightning's, until the training's state is taken from it."""
         self._own_state: Mapping[str, Any] | None = None
@@ -93,18 +95,21 @@ class Launch:
                 "only the last step will be validated. For Lightning's default, set eval.every to "
                 "epoch."
             )
-        _internals.index_metrics(backstage.module)
-        self._hooks.both("on_fit_start")
+        self._restore_callbacks()
+        # Lightning restores the optimizers after this hook, and core has done so already.
+        with nullcontext() if self._own_state is None else self.optimization.keeping_groups():
+            self._hooks.both("on_fit_start")
         self._hooks.log_hyperparameters()
         self._restore_training()
+        backstage.settings.fix_optimizers(self.optimization.built)
         self.training.start()
-        self._restore_attributes()
+        _internals.index_metrics(backstage.module)
+        self._restore_module()
         backstage.heed_trainer()
 
     @contextmanager
     def evaluating(self, split: str) -> Iterator[None]:
-        self._restore_training()  # This is for a launch that only evaluates.
-        self._restore_attributes()
+        self._restore_without_training()
         if split == "predict":
             yield
         else:
@@ -113,9 +118,9 @@ class Launch:
 
     def end(self, *, failed: bool) -> None:
         self._trainer.strategy.optimization = None
+        self.late_weights.stop_watching()
         if not failed:
-            self._restore_training()  # A finished run's module can then be exported.
-            self._restore_attributes()
+            self._restore_without_training()  # A finished run's module can then be exported.
             self.evaluations["predict"].end_prediction()
             self.backstage.leave()
 
@@ -123,6 +128,7 @@ class Launch:
         backstage = self.backstage
         return {
             "lightning": _checkpoints.stored_form(backstage, self._unstorable),
+            "added_weights": self.late_weights.added(),
             "ranks": backstage.ranks.size,
             "is_step_open": self.training.is_step_open,
             "logged": backstage.in_training.state_dict(),
@@ -132,21 +138,20 @@ class Launch:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        module, stored = self.backstage.module, state["lightning"]
-        checkpoint = _checkpoints.whole_form(self.backstage, stored)
-        weights = dict(checkpoint["state_dict"])
+        late, stored = self.late_weights, state["lightning"]
+        late.stop_watching()
+        checkpoint = _checkpoints.whole_form(self.backstage, stored, late.waiting)
+        offered = dict(checkpoint["state_dict"])
         self._hooks.module("on_load_checkpoint", checkpoint)
-        edited = {k: v for k, v in checkpoint["state_dict"].items() if v is not weights.get(k)}
-        edited |= {
-            k: checkpoint["state_dict"][k]
-            for k in stored["changed"].keys() & checkpoint["state_dict"]
-        }
-        if edited:
-            module.load_state_dict(edited, strict=False)
+        weights = checkpoint["state_dict"]
+        edited = {k: v for k, v in weights.items() if v is not offered.get(k)}
+        late.load(edited | {k: weights[k] for k in stored["changed"].keys() & weights})
+        late.left_out = {*stored["removed"], *(offered.keys() - weights.keys())}
         self._checkpoint, self._own_state = checkpoint, state
 
     def start_from(self, path: Path) -> dict[str, Any]:
         """Returns the state with which core carries on from a checkpoint of Lightning's."""
+        self.late_weights.stop_watching()
         self._checkpoint = checkpoint = _checkpoints.read_ckpt(path)
         self._hooks.module("on_load_checkpoint", checkpoint)
         module, weights = self.backstage.module, checkpoint["state_dict"]
@@ -156,18 +161,31 @@ class Launch:
         logger.info("carrying on from %s, at step %d", path, place["steps"])
         return {"model": weights, "start": {"step": place["steps"], "epoch": place["epoch"]}}
 
+    def _restore_without_training(self) -> None:
+        """Once the training has started, nothing is left for this to do."""
+        if self._own_state is not None:  # No hook will add the parts that only training needs.
+            self.late_weights.left_out.update(self._own_state["added_weights"])
+        self._restore_callbacks()
+        self._restore_training()
+        self._restore_module()
+
+    def _restore_callbacks(self) -> None:
+        """And the data module. As in Lightning, both have their state by `on_fit_start`."""
+        self.late_weights.stop_watching()
+        if (checkpoint := self._checkpoint) is None:
+            return
+        datamodule = self._trainer.datamodule
+        if datamodule is not None and (name := type(datamodule).__qualname__) in checkpoint:
+            self._hooks.datamodule("load_state_dict", checkpoint[name])
+            if self._batches is not None and self._is_fitting:  # Its loader may follow its state.
+                self._batches.use(*self.backstage.data.request("train"))
+        self._hooks.load_callbacks(checkpoint)
+
     def _restore_training(self) -> None:
         checkpoint, self._checkpoint = self._checkpoint, None
         if checkpoint is None:
             return
         backstage, trainer = self.backstage, self._trainer
-        if trainer.datamodule is not None and type(trainer.datamodule).__qualname__ in checkpoint:
-            self._hooks.datamodule(
-                "load_state_dict", checkpoint[type(trainer.datamodule).__qualname__]
-            )
-            if self._batches is not None and self._is_fitting:  # Its loader may follow its state.
-                self._batches.use(*backstage.data.request("train"))
-        self._hooks.load_callbacks(checkpoint)
         backstage.progress.load(checkpoint["loops"])
         states = checkpoint.get("lr_schedulers", ())
         for config, state in zip(trainer.lr_scheduler_configs, states, strict=False):
@@ -185,6 +203,7 @@ class Launch:
             )
         for optimizer, state in zip(optimizers, states, strict=True):
             _checkpoints.load_optimizer(optimizer, state)
+        self.optimization.unfreeze_additions()
         place = _checkpoints.place_of(checkpoint, self.backstage)
         self.backstage.progress.seek(**place)
         assert self._batches is not None
@@ -203,8 +222,9 @@ class Launch:
                 "only the rest of it."
             )
 
-    def _restore_attributes(self) -> None:
-        """This follows the start hooks, which may set them to what a new run begins with."""
+    def _restore_module(self) -> None:
+        """This follows the start hooks, which may set up what a new run begins with."""
+        self.late_weights.finish()
         attributes, state, self._own_state = self.backstage.attributes, self._own_state, None
         if state is not None:
             same_ranks = state["ranks"] == self.backstage.ranks.size

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hookloop import ConfigError, Mean, Run
+from hookloop.kit import is_sharded
 from hookloop_lightning._internals import Hooks, Progress
 from hookloop_lightning._item import Item
 
@@ -27,8 +28,13 @@ class Optimization:
         self._hooks = hooks
         self._progress = progress
         self._item: Item | None = None
+        self._has_gone_backward = False
+        """Whether `manual_backward` has been called for the batch in hand."""
         self._backward_arguments: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
         self._manual_step: Callable[[], Any] | None = None
+        self.built: list[Optimizer] = []
+        """The optimizers that core has been given."""
+        self._as_built: set[Tensor] = set()
 
     @property
     def is_automatic(self) -> bool:
@@ -40,7 +46,7 @@ class Optimization:
 
     @contextmanager
     def on(self, item: Item) -> Iterator[None]:
-        self._item = item
+        self._item, self._has_gone_backward = item, False
         try:
             yield
         finally:
@@ -51,14 +57,31 @@ class Optimization:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*this fit will run with no optimizer")
             self._trainer.strategy.setup_optimizers(self._trainer)
-        optimizers = self._trainer.optimizers
+        optimizers = self.built = list(self._trainer.optimizers)
         if not any(optimizer.param_groups for optimizer in optimizers):
             raise ConfigError(
                 "configure_optimizers returned no optimizer, and hookloop cannot train without "
                 "one. For a module that only scores or predicts, use hookloop.evaluate or predict."
             )
+        self._as_built = {parameter for each in optimizers for parameter in _parameters_of(each)}
         named = {str(number): optimizer for number, optimizer in enumerate(optimizers)}
         return named if len(optimizers) > 1 else optimizers[0]
+
+    def unfreeze_additions(self) -> None:
+        """A finetuning callback restores the groups that it had added, and leaves them frozen."""
+        for optimizer in self.built:
+            for parameter in set(_parameters_of(optimizer)) - self._as_built:
+                parameter.requires_grad_()
+
+    @contextmanager
+    def keeping_groups(self) -> Iterator[None]:
+        """Undoes what the enclosed hooks do to the parameter groups."""
+        kept = [[(group, dict(group)) for group in each.param_groups] for each in self.built]
+        yield
+        for optimizer, groups in zip(self.built, kept, strict=True):
+            optimizer.param_groups = [group for group, _ in groups]
+            for group, settings in groups:
+                group.update(settings)
 
     def before_backward(self, loss: Tensor | None, index: int) -> None:
         trainer, hooks = self._trainer, self._hooks
@@ -102,7 +125,7 @@ class Optimization:
         if loss.numel() > 1:  # It comes with the gradient of each of its elements.
             gradient, args = args[0] if args else kwargs.pop("gradient"), args[1:]
             loss = (loss * gradient).sum()
-        self._backward_arguments = args, kwargs
+        self._backward_arguments, self._has_gone_backward = (args, kwargs), True
         try:
             self._run.backward(Mean(loss, self._item.weight))
         finally:
@@ -120,6 +143,9 @@ class Optimization:
             result = closure()
             closure = _after_first_call(lambda: result, closure)
 
+        if self._run.world_size > 1 and not self._has_gone_backward:
+            self._discount_padding(optimizer, self._item)
+
         def step() -> None:
             nonlocal result
             result = optimizer.step(closure=closure, **kwargs)
@@ -131,6 +157,20 @@ class Optimization:
             self._manual_step = None
         self._progress.count_update()
         return result
+
+    def _discount_padding(self, optimizer: Optimizer, item: Item) -> None:
+        """For a gradient that the module has made by itself. Core takes padding for one sample."""
+        counted = len(item) or 1
+        weights = self._trainer.strategy.ranks.gather(0 if item.is_padding else counted)
+        if not all(weights):
+            factor = 0 if item.is_padding else 1 + weights.count(0) / sum(weights)
+            for parameter in _parameters_of(optimizer):
+                if parameter.grad is not None and not is_sharded(parameter):
+                    parameter.grad.mul_(factor)
+
+
+def _parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 def _after_first_call(first: Callable[[], Any], later: Callable[[], Any]) -> Callable[[], Any]:
@@ -148,6 +188,5 @@ def _after_first_call(first: Callable[[], Any], later: Callable[[], Any]) -> Cal
 
 def _calls_closure_first(optimizer: Optimizer) -> bool:
     """Torch's own do. One such as SAM moves the weights by the gradient that it finds."""
-    parameters = (p for group in optimizer.param_groups for p in group["params"])
     is_torchs = type(optimizer).__module__.startswith("torch.")
-    return is_torchs or all(parameter.grad is None for parameter in parameters)
+    return is_torchs or all(parameter.grad is None for parameter in _parameters_of(optimizer))

@@ -10,10 +10,16 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from hookloop.kit import count_samples, leaves
-from hookloop_lightning._dealing import announce_epoch, is_indexed, seed_all, shares_itself
 from hookloop_lightning._internals import combined_mode
 from hookloop_lightning._item import Item
 from hookloop_lightning._ranks import Ranks
+from hookloop_lightning._samplers import (
+    announce_epoch,
+    has_common_samples,
+    is_alike_on_all_ranks,
+    is_indexed,
+    seed_all,
+)
 
 logger = logging.getLogger("hookloop")
 
@@ -32,9 +38,14 @@ class PassedLoader:
         self._is_combined = hasattr(loader, "flattened")
         self._inner: list[Any] = loader.flattened if self._is_combined else [loader]
         self._takes_turns = ranks.size > 1 and all(
-            is_indexed(each) and not shares_itself(each, ranks) for each in self._inner
+            is_indexed(each) and is_alike_on_all_ranks(each, ranks) for each in self._inner
         )
         self._is_compared = False
+        if ranks.size > 1 and not self._takes_turns:
+            indexed = filter(is_indexed, self._inner)
+            if any(has_common_samples(each, ranks) for each in indexed):
+                self._is_compared = True
+                self._warn("the ranks draw the same samples")
         self._has_sought = False
         self._draws = 0
 
@@ -42,8 +53,11 @@ class PassedLoader:
         return [each for each in self._inner if isinstance(each, DataLoader)]
 
     def __len__(self) -> int:
-        length = _combined_length(self._loader) if self._is_combined else len(self._loader)
+        length = self._whole_length()
         return -(-length // self._ranks.size) if self._takes_turns else length
+
+    def _whole_length(self) -> int:
+        return _combined_length(self._loader) if self._is_combined else len(self._loader)
 
     def set_epoch(self, epoch: int) -> None:
         for each in self._inner:
@@ -53,26 +67,35 @@ class PassedLoader:
         self._has_sought, self._draws = False, int(torch.randint(2**62, ()))
 
     def items(self, *, after: int) -> Iterator[Item]:
+        first = after if self._has_sought else 0
         if self._takes_turns:
-            items = self._own_turns(after if self._has_sought else 0)
+            items = self._own_turns(first)
         else:
-            items = self._evened_out() if self._ranks.size > 1 else map(_item, self._batches())
-        return items if self._has_sought else itertools.islice(items, after, None)
+            items = map(_item, self._batches(first))
+            items = self._evened_out(items) if self._ranks.size > 1 else items
+        return itertools.islice(items, after - first, None)
 
-    def _batches(self) -> Iterator[Any]:
-        for batch in self._loader:
+    def _batches(self, first: int) -> Iterator[Any]:
+        """As in Lightning, a length ends the epoch. An endless stream may have one for that."""
+        try:
+            left = max(0, self._whole_length() - first)
+        except (TypeError, NotImplementedError):
+            left = None
+        batches = iter(self._loader)
+        for batch in itertools.islice(batches, left):
             yield batch[0] if self._is_combined else batch
+        if self.can_seek and left is not None:  # Its state must say that the epoch is over.
+            next(batches, None)
 
     def _own_turns(self, first: int) -> Iterator[Item]:
-        batches, rank = self._batches(), self._ranks.rank
+        batches, rank = self._batches(first * self._ranks.size), self._ranks.rank
         for number in itertools.count(first):
             seed_all(self._draws + number)  # Core's seeds differ by rank, and the order must not.
             if not (turn := list(itertools.islice(batches, self._ranks.size))):
                 return
             yield _item(turn[rank]) if rank < len(turn) else Item(turn[0], None, is_padding=True)
 
-    def _evened_out(self) -> Iterator[Item]:
-        items = map(_item, self._batches())
+    def _evened_out(self, items: Iterator[Item]) -> Iterator[Item]:
         while any(having := self._ranks.gather((item := next(items, None)) is not None)):
             if not all(having):
                 spare: Any = self._ranks.broadcast(item, having.index(True))
@@ -86,12 +109,15 @@ class PassedLoader:
         self._is_compared = True
         tensors = [leaf for _, leaf in leaves(item.data) if isinstance(leaf, Tensor)]
         marks = self._ranks.gather(repr([each.flatten()[:1000].tolist() for each in tensors]))
-        if tensors and len(set(marks)) < len(marks) and self._ranks.rank == 0:
+        if tensors and len(set(marks)) < len(marks):
+            self._warn("two ranks got the same first batch")
+
+    def _warn(self, finding: str) -> None:
+        if self._ranks.rank == 0:
             logger.warning(
-                "two ranks got the same first batch from a %s, so its samples count more than "
-                "once. Have it give each rank its own, or use a DataLoader over a dataset that "
-                "has __getitem__.",
-                type(self._loader).__name__,
+                "%s from a %s, so its samples count more than once. Have it give each rank its "
+                "own, or use one plain DataLoader over a dataset that has __getitem__.",
+                *(finding, type(self._loader).__name__),
             )
 
     def place(self) -> dict[str, Any]:

@@ -87,6 +87,12 @@ def refuse_module(module: Any, hooks: Hooks, run: Run) -> None:
             f"{name} optimizes manually, so train.accumulate cannot apply. Leave it out, and step "
             "the optimizer every few batches in training_step."
         )
+    clips = module.automatic_optimization and hooks.overrides("configure_gradient_clipping")
+    if clips and options.clip_norm is not None:
+        raise ConfigError(
+            f"{name} clips in configure_gradient_clipping, and train.clip_norm would clip whatever "
+            "that hook decides. Leave it out, and give the limit to clip_gradients in the hook."
+        )
     if (options.micro_batch_size or run.config.eval.batch_size) and run.rank == 0:
         logger.warning(
             "train.micro_batch_size and eval.batch_size cannot resize a LightningModule's batches. "
@@ -101,8 +107,24 @@ class FixedSettings:
         self._trainer = trainer
         self._read = operator.attrgetter(*_FIXED)
         self._values = self._read(trainer)
+        self._optimizers: list[object] | None = None
+        self._schedulers: list[object] = []
+
+    def fix_optimizers(self, optimizers: Sequence[object]) -> None:
+        """Core guards and saves these optimizers, and a resume builds the present schedulers."""
+        self._optimizers, self._schedulers = list(optimizers), self._present_schedulers()
+
+    def _present_schedulers(self) -> list[object]:
+        return [config.scheduler for config in self._trainer.lr_scheduler_configs]
 
     def check(self) -> None:
+        present = self._trainer.optimizers, self._present_schedulers()
+        if self._optimizers is not None and present != (self._optimizers, self._schedulers):
+            raise ConfigError(
+                "a hook has replaced the Trainer's optimizers or schedulers, which a resume could "
+                "not follow. Return them all from configure_optimizers. Then change the "
+                "param_groups, use SequentialLR, or choose among them in manual optimization."
+            )
         if (values := self._read(self._trainer)) != self._values:
             changes = zip(_FIXED, values, self._values, strict=True)
             name = next(name for name, now, before in changes if now != before)

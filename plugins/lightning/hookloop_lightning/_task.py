@@ -87,6 +87,7 @@ class LightningTask:
         with as_holder_of_parts(model) if shards else nullcontext():
             wrapped = yield
         self._current.backstage.steps.wrapped = wrapped
+        self._current.late_weights.watch()
         return wrapped
 
     @hookimpl

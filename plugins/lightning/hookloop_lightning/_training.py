@@ -52,6 +52,7 @@ class Training:
         self._hooks.both("on_train_epoch_start")
         self._progress.epochs.increment_started()
         self._progress.start_epoch()
+        self._backstage.settings.check()
 
     def start_step(self) -> None:
         self._close_step()
@@ -59,8 +60,7 @@ class Training:
 
     def loss(self, item: Item, batch: Any) -> Mean:
         backstage, batches = self._backstage, self._progress.batches
-        batches.increment_ready()
-        item.index, batches.is_last_batch = batches.current.ready - 1, item.is_last
+        item.index = self._progress.start_batch(is_last=item.is_last)
         self._of_step[backstage.run.batch_seed] = item
         backstage.take(item, self._logged)
         self._connector.start_batch()

@@ -2,6 +2,7 @@
 
 import csv
 import inspect
+import itertools
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -69,6 +70,22 @@ class Stream(IterableDataset):
         return iter(zip(*samples(10).tensors, strict=True))
 
 
+class Endless(Stream):
+    def __iter__(self):
+        return itertools.cycle(super().__iter__())
+
+    def __len__(self):
+        return 14
+
+
+class Echoing(DataLoader):
+    def __iter__(self):
+        return (batch for batch in super().__iter__() for _ in range(2))
+
+    def __len__(self):
+        return 2 * super().__len__()
+
+
 class Paired(Classifier):
     def training_step(self, batch):
         return sum(self.loss(part)[0] for part in batch.values())
@@ -101,6 +118,8 @@ def plateau(optimizer):
     ("module", "train"),
     [
         (scheduled(halving), lambda: DataLoader(Stream(), 4)),
+        (scheduled(halving), lambda: DataLoader(Endless(), 4)),
+        (scheduled(halving), lambda: Echoing(samples(6), 4)),
         (scheduled(halving, Paired), lambda: {"long": loader(9, 2), "short": loader(4, 2)}),
     ],
 )
@@ -187,6 +206,19 @@ def test_accumulation_and_clipping_agree_to_rounding():
     torch.testing.assert_close(weights(ours), weights(theirs), atol=1e-5, rtol=0)
     assert logged(ours) == pytest.approx(logged(theirs), abs=1e-5)
     assert ours.global_step == theirs.global_step == 4
+
+
+def test_every_batch_has_its_hooks_in_an_epoch_that_has_grown():
+    class Growing(scheduled(halving)):
+        def on_train_epoch_start(self):
+            self.trainer.train_dataloader.dataset.tensors = samples(3 + self.current_epoch).tensors
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            ended.append((batch_idx, self.trainer.is_last_batch))
+
+    ended, options = [], {"epochs": None, "steps": 4, "accumulate": 2}
+    run_it(Growing(), train=loader(3, 1), train_options=options)
+    assert ended == [(index, index == size - 1) for size in (3, 4) for index in range(size)]
 
 
 def test_bf16():

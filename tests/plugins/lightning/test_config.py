@@ -1,5 +1,6 @@
 """The task from a config and beside other plugins, and what it refuses."""
 
+import sys
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -14,7 +15,7 @@ from hookloop import ConfigError
 from hookloop._cli.main import main
 from hookloop_lightning import LightningTask
 from lit import Classifier, Gan, loader, run_it, samples
-from support import plugin, rows, weights
+from support import ROOT, plugin, rows, weights
 
 JOB = """
 task:
@@ -81,6 +82,18 @@ def test_plugins_and_commands_work_on_what_the_module_logs(job, caplog):
     assert [each.message for each in caplog.records if each.levelname == "WARNING"] == []
 
 
+def test_the_sample_learns_and_its_best_weights_open_in_lightning():
+    sample = ROOT / "sample_configs/lightning.yaml"
+    run = hookloop.train(sample, overrides=["train.device=cpu", "train.epochs=3"])
+    assert main(["export-lightning", "runs/lightning", "best.ckpt", "--checkpoint", "best"]) == 0
+    module = sys.modules["lit_digits"].Classifier.load_from_checkpoint("best.ckpt")
+    val = run.model.trainer.datamodule.val
+    images, labels = val.dataset[val.indices]
+    accuracy = (module.net(images).argmax(1) == labels).float().mean().item()
+    assert accuracy == pytest.approx(max(row.get("val/accuracy", 0) for row in rows(run)))
+    assert accuracy > 0.85
+
+
 def test_manual_optimization_beside_the_plugins():
     plugins = dict.fromkeys(["telemetry", "debug", "tensorboard", "throughput", "progress"])
     run = run_it(Gan(), train=loader(22, 4), sections={"plugins": plugins})
@@ -109,6 +122,10 @@ def set_limit(self):
     self.trainer.limit_train_batches = 2
 
 
+def swap_optimizer(self):
+    self.trainer.optimizers = [torch.optim.SGD(self.parameters())]
+
+
 @pytest.mark.parametrize(
     ("module", "options", "message"),
     [
@@ -123,6 +140,12 @@ def set_limit(self):
         (lambda: changed(training_epoch_end=lambda self, outputs: 0), {}, "on_train_epoch_end"),
         (lambda: changed(on_train_batch_start=lambda *_: -1), {}, "returned -1"),
         (lambda: changed(on_train_start=set_limit), {}, "trainer.limit_train_batches"),
+        (lambda: changed(on_train_epoch_start=swap_optimizer), {}, "replaced the Trainer's optim"),
+        (
+            lambda: changed(configure_gradient_clipping=lambda *_, **__: None),
+            {"train_options": {"clip_norm": 1}},
+            "clips in configure_gradient_clipping",
+        ),
         (lambda: changed(configure_optimizers=lambda self: None), {}, "no optimizer"),
     ],
 )

@@ -8,7 +8,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SubsetRandomSampler
 
 import hookloop
 from hookloop_lightning import LightningTask
@@ -113,6 +113,11 @@ def test_every_kind_of_loader_gives_each_sample_once():
         yield DataLoader(numbers, batch_sampler=[[[0, 1], [2], [3, 4]], [[5, 6, 7, 8, 9]]][rank])
         yield DataLoader(Numbers(), 1)
         yield {"low": DataLoader(numbers[:5], 2, True), "high": DataLoader(numbers[5:], 2, True)}
+        yield {"all": DataLoader(numbers, 2, sampler=DistributedSampler(numbers, 2, rank))}
+        yield DataLoader(numbers, 2, True, generator=torch.Generator().manual_seed(rank))
+        yield DataLoader(numbers, 2, sampler=torch.arange(10).roll(3 * rank).tolist())
+        yield DataLoader(numbers, 2, sampler=SubsetRandomSampler(range(rank, 10, 2)))
+        yield DataLoader(numbers.split([7, 3])[rank], 2, shuffle=True)
 
     def seen():
         found = []
@@ -125,8 +130,29 @@ def test_every_kind_of_loader_gives_each_sample_once():
     for number, (one, other) in enumerate(zip(first, second, strict=True)):
         assert sorted(one[0] + other[0]) == list(range(9 if number == 1 else 10)), number
         assert one[1] == other[1]  # Every rank has fired the hooks of as many batches.
-    assert [samples for _, _, samples in first] == [10, 9, 10, 10, 10, 5]
-    assert (Path("prepared").read_text().split(), devices) == (["0"] * 6, 2)
+    assert [samples for _, _, samples in first] == [10, 9, 10, 10, 10, 5, *[10] * 5]
+    assert (Path("prepared").read_text().split(), devices) == (["0"] * 11, 2)
+
+
+def test_ranks_that_cannot_be_kept_from_the_same_samples_are_told(caplog):
+    def warned():
+        generator = torch.Generator().manual_seed(int(os.environ["RANK"]))
+        run_it(Noting(), train={"all": DataLoader(torch.arange(6.0), 2, True, generator=generator)})
+        return caplog.text.count("the ranks draw the same samples from a CombinedLoader")
+
+    assert on_ranks(2, warned) == [1, 0]
+
+
+def test_padding_has_no_part_in_a_gradient_that_the_module_makes_by_itself():
+    class Direct(Gan):
+        def training_step(self, batch):
+            (optimizer := self.optimizers()[1]).zero_grad()
+            self.critic(batch[0]).square().mean().backward()
+            optimizer.step()
+
+    first, _ = on_ranks(2, lambda: weights(run_it(Direct(), train=loader(9, 4))))
+    alone = run_it(Direct(), train=loader(9, 8), folder="alone")
+    torch.testing.assert_close(first, weights(alone), atol=1e-5, rtol=0)
 
 
 class Contrastive(Classifier):

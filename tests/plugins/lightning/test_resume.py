@@ -1,13 +1,16 @@
 """A module that is interrupted, and checkpoints that move between hookloop and Lightning."""
 
+import copy
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
+from torchmetrics import MeanMetric
 
 from hookloop import ConfigError
 from lit import Classifier, Gan, fit, loader, logged, run_it, samples
@@ -177,12 +180,114 @@ class Stateless(Classifier):
         pass
 
 
+class Distilling(Stateless):
+    """It gains a teacher and a metric at the start, and a buffer of its grows."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("bank", torch.zeros(1))
+
+    def on_fit_start(self):
+        self.teacher, self.gap = copy.deepcopy(self.head).requires_grad_(False), MeanMetric()
+
+    def on_load_checkpoint(self, checkpoint):
+        self.bank = torch.empty_like(checkpoint["state_dict"]["bank"])
+
+    def training_step(self, batch):
+        gap = (self.teacher.weight - self.head.weight).square().sum()
+        self.bank = torch.cat([self.bank, batch[1]])
+        self.gap.update(gap.detach())
+        self.log("gap", self.gap, on_step=False, on_epoch=True)
+        return self.loss(batch)[0] + gap * self.bank.mean()
+
+
+class Pruned(Stateless):
+    def configure_callbacks(self):
+        return pl.callbacks.ModelPruning("l1_unstructured", use_lottery_ticket_hypothesis=False)
+
+
+class Unfreezing(pl.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.body)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.body, optimizer)
+
+
+class Finetuned(Stateless):
+    def configure_callbacks(self):
+        return Unfreezing()
+
+    def training_step(self, batch):
+        self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.9
+        return self.loss(batch)[0]
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.head.parameters(), 0.05)
+
+
+def briefly(folder, module, *plugins):
+    sections = {"plugins": {"checkpoint": {}}}
+    return run_it(module, *plugins, folder=folder, train=loader(11, 4), sections=sections)
+
+
+def pause_at(step):
+    return plugin(on_step_end=lambda run: run.step == step and run.pause("a test"))
+
+
+@pytest.mark.parametrize("module", [Distilling, Pruned, Finetuned])
+def test_a_module_that_changes_its_form_resumes(module):
+    briefly("run", module(), pause_at(4))
+    assert_same(briefly("run", module()), briefly("whole", module()))
+
+
+def test_weights_that_never_fit_are_refused_and_parts_for_training_are_not_missed():
+    briefly("run", Distilling())
+    assert briefly("run", Distilling()).ending == "already_finished"
+    briefly("other", Stateless(), pause_at(2))
+    (wider := Stateless()).register_buffer("more", torch.zeros(1))
+    with pytest.raises(ConfigError, match=r'(?s)do not fit.*Missing key.*"more"'):
+        briefly("other", wider)
+    with pytest.raises(ConfigError, match=r"(?s)do not fit.*size mismatch for head\.weight"):
+        briefly("other", Stateless(hidden=3))
+    assert_same(briefly("other", Stateless()), briefly("whole", Stateless()))
+
+
+def test_the_data_modules_attributes_and_a_meter_come_back():
+    class Data(pl.LightningDataModule):
+        noise = 0.0
+
+        def train_dataloader(self):
+            return loader(7, 4)
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            self.noise += 0.1
+            return [batch[0] + self.noise, batch[1]]
+
+        def val_dataloader(self):
+            return []
+
+    class Metered(Stateless):
+        def training_step(self, batch):
+            self.meter.total += batch[1].mean().item()
+            return self.loss(batch)[0] * self.meter.total
+
+    def metered(folder, *plugins):
+        (module := Metered()).meter = SimpleNamespace(total=1.0)
+        return run_it(module, *plugins, folder=folder, datamodule=Data(), sections=SAVING)
+
+    metered("run", pause_at(3))
+    assert_same(metered("run"), metered("whole"))
+
+
 @pytest.mark.parametrize(
     ("module", "saving", "file", "step"),
     [
         (Stateless, {"every_n_epochs": 1}, "epoch=0-step=6", 6),
         (Stateless, {"every_n_train_steps": 4}, "epoch=1-step=8", 8),
         (Stateless, {"every_n_train_steps": 6}, "epoch=0-step=6", 6),
+        (Finetuned, {"every_n_epochs": 1}, "epoch=1-step=12", 12),
         (Gan, {"every_n_train_steps": 3}, "epoch=1-step=12", 8),
     ],
 )
@@ -191,8 +296,7 @@ def test_it_carries_on_from_a_ckpt(module, saving, file, step):
     fit(theirs, loader(22, 4), callbacks=[saver], enable_checkpointing=True, max_epochs=3)
     options = {"train": loader(22, 4), "ckpt_path": f"saved/{file}.ckpt", "sections": SAVING}
     options["train_options"] = {"epochs": 3}
-    pause = plugin(on_step_end=lambda run: run.step == step + 2 and run.pause("a test"))
-    run_it(module(), pause, **options)
+    run_it(module(), pause_at(step + 2), **options)
     Path(options["ckpt_path"]).unlink()  # From here on the run has checkpoints of its own.
     run = run_it(module(), **options)
     assert torch.equal(weights(run), weights(theirs))
