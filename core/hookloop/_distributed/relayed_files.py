@@ -52,7 +52,9 @@ class RelayedFiles(RankFiles):
     def wait_until_known(self) -> None:
         """The store may end with this rank, and take the message with it."""
         if failure := self.failure():
-            others = set(range(self._size)) - {failure["rank"]}
+            # The rank at fault may be dead. One that is only stuck has said where, and listens.
+            silent = {failure["rank"]} - self._relay.received("place").keys()
+            others = set(range(self._size)) - silent
             self._relay.wait_until(lambda: others <= {*self._relay.received("knows")}, _PATIENCE)
 
     def call_roll(self) -> None:
