@@ -9,6 +9,7 @@ import logging
 import multiprocessing
 import os
 import socket
+import sys
 import threading
 import urllib.parse
 import urllib.request
@@ -36,6 +37,7 @@ class Server:
         os.environ["_MLFLOW_SERVER_ARTIFACT_DESTINATION"] = f"{folder}/artifacts"
         os.environ["_MLFLOW_SERVER_SERVE_ARTIFACTS"] = "true"
         os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
+        sys.modules["mlflow.server.auth"] = None  # It is optional, and takes seconds to import.
         from mlflow.server import app
         from werkzeug.serving import make_server
 
@@ -55,8 +57,7 @@ class Server:
                 return [b""]
             return app(environ, start_response)
 
-        for name in ("werkzeug", "mlflow.server.jobs"):  # MLflow's jobs would need pandas.
-            logging.getLogger(name).setLevel(logging.ERROR)
+        logging.getLogger("werkzeug").setLevel(logging.ERROR)
         make_server("127.0.0.1", 0, faulty, threaded=True, fd=listener.fileno()).serve_forever()
 
     def set_fault(self, fault):

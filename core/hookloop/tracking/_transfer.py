@@ -194,7 +194,7 @@ def _held(checkpoint: Path, folder: Path) -> Iterator[Path]:
         try:
             os.link(source, target)
         except OSError:  # The checkpoints may be on another disk.
-            os.symlink(os.path.abspath(source), target)
+            os.symlink(os.path.realpath(source, strict=True), target)
 
     for left_by_a_kill in folder.glob(".upload-*"):
         shutil.rmtree(left_by_a_kill, ignore_errors=True)

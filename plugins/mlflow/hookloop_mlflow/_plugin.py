@@ -11,7 +11,7 @@ from hookloop import ConfigError
 from hookloop.tracking import Connection, TrackedRun, Tracker
 
 _LONGEST_NAME = 200
-"""MLflow takes 250 characters. The rest is room for a prefix and a number."""
+"""In bytes. MLflow takes 250 characters, and a file 255 bytes. The rest is room for a prefix."""
 
 _CLIENT_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -24,7 +24,8 @@ _CLIENT_DEFAULTS = {
 
 def _fit_name(name: str) -> str:
     """MLflow takes a name for a path, which must not lead anywhere else."""
-    parts = re.sub(r"[^/\w.\- :]", "_", name.replace("@", "_at_"))[:_LONGEST_NAME].split("/")
+    plain = re.sub(r"[^/\w.\- :]", "_", name.replace("@", "_at_"))
+    parts = plain.encode()[:_LONGEST_NAME].decode(errors="ignore").split("/")
     return "/".join(re.sub(r"^\.\.|^\.?$", "_", part) for part in parts)
 
 

@@ -8,6 +8,9 @@ import attrs
 
 from hookloop.tracking import Connection, TrackedRun, Tracker
 
+_LONGEST_NAME = 150
+"""In bytes. wandb adds to a media's name, and the whole must fit a file's."""
+
 
 def _check_project(_plugin: object, _field: object, name: str | None) -> None:
     if name is not None and not re.fullmatch(r"[^/\\#?%:]{1,128}", name):
@@ -36,7 +39,8 @@ class WandB(Tracker):
 
     def fit_name(self, name: str) -> str:
         """W&B keeps names such as `_step` for itself, and takes a media's name for a path."""
-        parts = re.sub(r'[\x00-\x1f\ud800-\udfff<>:"\\|?*]', "_", name)[:150].split("/")
+        plain = re.sub(r'[\x00-\x1f\ud800-\udfff<>:"\\|?*]', "_", name)
+        parts = plain.encode()[:_LONGEST_NAME].decode(errors="ignore").split("/")
         fitted = "/".join(re.sub(r"^\.{0,2}$", "-", part) for part in parts)
         return f"user{fitted}" if fitted.startswith("_") else fitted
 

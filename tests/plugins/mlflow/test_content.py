@@ -132,10 +132,15 @@ def test_a_sweeps_trials_are_nested_under_one_run(server):
     assert trials.keys() == {run["run_id"] for run in runs if run["run_name"] == "rates"}
 
 
-def test_several_ranks_make_one_run(server):
-    on_ranks(2, lambda: launch("mlflow", showing_media(), live=True).step)
+def test_several_ranks_make_one_run_also_without_checkpoints(server):
+    def long_name(run):
+        run.hook.on_media(name="é" * 300, kind="text", value="text")
+
+    options = {"live": True, "overrides": ["plugins.checkpoint=false"]}
+    on_ranks(2, lambda: launch("mlflow", plugin(on_train_end=long_name), **options).step)
     (run,) = server.own_runs()
     assert (run["status"], run["tags"]["hookloop.env.world_size"]) == ("FINISHED", "2")
+    assert server.files(run, "media") == [f"media/{'é' * 100}/00000012.txt"]
     assert server.curves(run) == curves("run")
 
 
