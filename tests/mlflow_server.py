@@ -57,7 +57,8 @@ class Server:
                 return [b""]
             return app(environ, start_response)
 
-        logging.getLogger("werkzeug").setLevel(logging.ERROR)
+        for name in ("werkzeug", "mlflow.server.jobs"):  # MLflow's jobs would need pandas.
+            logging.getLogger(name).setLevel(logging.ERROR)
         make_server("127.0.0.1", 0, faulty, threaded=True, fd=listener.fileno()).serve_forever()
 
     def set_fault(self, fault):

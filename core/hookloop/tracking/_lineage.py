@@ -16,17 +16,18 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from hookloop._config.problems import ConfigError
 from hookloop.kit import atomic_replace
 from hookloop.kit._reader import parse_row
 from hookloop.tracking._records import (
     DESCRIPTIONS,
     EVENTS,
     METRICS,
-    RECORDS,
     Record,
     environment_of,
     key_of,
     next_launch,
+    read_records,
 )
 
 if TYPE_CHECKING:
@@ -52,9 +53,12 @@ def _disk_note(folder: Path, launch: int) -> tuple[Path, int]:
 
 
 def is_copy(folder: Path, last: Record) -> bool:
-    """Whether the folder in which `last` was launched is another one, and is still there."""
+    """Whether the folder in which `last` was launched is another one, and still has its run."""
     former_place, _ = _disk_note(folder, last.launch)
-    return (former_place / RECORDS).exists() and not former_place.samefile(folder)
+    with suppress(OSError, ConfigError):
+        keys = [record.key for record in read_records(former_place)]
+        return last.key in keys and not former_place.samefile(folder)
+    return False
 
 
 def record_for(run: Run, folder: Path, earlier: list[Record], options: dict[str, Any]) -> Record:

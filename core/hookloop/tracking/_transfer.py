@@ -134,6 +134,8 @@ class Transfer:
                 mark_sent(self._folder, self.record, ending)
             except OSError as error:
                 self._warn(f"cannot write in {self._folder}: {error.strerror}.")
+        else:
+            self._warn(f"{self._run_dir} has gone or has another launch, so steps may be missing.")
 
     def killed(self) -> Ending:
         """The ending of a launch that left none, at the time of its last sign of life."""
@@ -163,27 +165,23 @@ class Transfer:
         folders = sorted(each for each in found if each.name.removeprefix("step-").isdecimal())
         for folder in folders[-1:] if self._tracker.checkpoints == "last" else folders:
             try:
-                version = _version(folder)
-                if (
-                    folder.name,
-                    version,
-                ) in self._checkpoints or not self._still_describes_folder():
-                    continue
-                with _held(folder, self._folder) as held:
-                    if _version(held) == version:  # Otherwise it is being removed or replaced.
-                        connection.add_checkpoint(held, version)
-                        self._checkpoints.add((folder.name, version))
+                self._send_checkpoint(connection, folder)
             except OSError:
                 if folder.exists():  # Otherwise the run has pruned it.
                     raise
 
+    def _send_checkpoint(self, connection: Connection, folder: Path) -> None:
+        version = _version(folder)
+        if (folder.name, version) not in self._checkpoints and self._still_describes_folder():
+            with _held(folder, self._folder) as held:
+                if _version(held) == version:  # Otherwise it is being removed or replaced.
+                    connection.add_checkpoint(held, version)
+                    self._checkpoints.add((folder.name, version))
+
 
 def _version(checkpoint: Path) -> str:
     """It changes if the step is saved again, or gains final weights."""
-    sums = sorted(checkpoint.rglob("SHA256SUMS"))
-    if not sums:
-        raise FileNotFoundError(f"{checkpoint} has no SHA256SUMS")
-    return key_of(*(file.read_bytes() for file in sums))
+    return key_of(*(file.read_bytes() for file in sorted(checkpoint.rglob("SHA256SUMS"))))
 
 
 @contextmanager

@@ -111,6 +111,7 @@ def test_a_copy_of_the_folder_branches_and_a_moved_folder_carries_on(server):
     shutil.copytree("run", "outdated")
     launch("mlflow", folder="copy", overrides=["train.steps=6"], accept_changes=True)
     Path("run").rename("moved")
+    launch("mlflow", pause_after(1))  # Another run takes its place.
     launch("mlflow", folder="moved")
     send("mlflow", "moved", "copy", "outdated")
 
