@@ -80,13 +80,15 @@ def _is_longer(key: str, old: Any, new: Any) -> bool:
 def _refuse_changes(variants: Mapping[Trial, Variant]) -> None:
     lines: dict[str, str] = {}
     for trial, variant in variants.items():
+        # Under a schedule that decays, a lengthened run differs from one that was long at first.
+        may_grow = variant.maths.get("schedule.use") == "constant"
         for key, (old, new) in _changes(trial.maths, variant.maths).items():
-            if not _is_longer(key, old, new):
+            if not (may_grow and _is_longer(key, old, new)):
                 lines.setdefault(key, f"  {key}: {_shown(old)} -> {_shown(new)}")
     if lines:
         raise ConfigError(
             "the config differs from the one that this sweep's trials have run with:",
             *lines.values(),
             "Their scores would not compare with new ones. Undo the changes, choose another "
-            "run.dir, or keep those trials as they are by --accept-changes.",
+            "run.dir, or go on with those trials by --accept-changes.",
         )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -122,7 +123,7 @@ class TrialProcess:
             is_cores = entry["level"] == "error" and entry["source"] == "hookloop"
             if is_cores and entry["time"] >= self._started_at:
                 message: str = entry["message"].removeprefix("the launch failed: ")
-                return message.partition('\n  File "')[0]
+                return re.sub(r"^[\w.]+\.ConfigError: ", "", message).partition('\n  File "')[0]
         with suppress(OSError, IndexError), self._log.open("rb") as log:
             log.seek(max(self._log_start, self._log.stat().st_size - 4096))
             return (

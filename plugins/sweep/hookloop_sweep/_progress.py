@@ -1,6 +1,7 @@
 """Shows how a sweep is going: bars on a terminal, and plain lines in a log."""
 
 import logging
+import shutil
 import signal
 import sys
 import time
@@ -22,6 +23,11 @@ _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaini
 _ENDLESS = "{desc} step {n_fmt} [{elapsed}{postfix}]"
 
 
+def _width() -> int:
+    """It leaves room for the `^C` that a terminal echoes, which would else start a new line."""
+    return min(shutil.get_terminal_size().columns - 5, 120)
+
+
 class Progress:
     """Owns standard output while trials run. Their own output goes to their logs."""
 
@@ -31,7 +37,8 @@ class Progress:
         self._is_live = sys.stdout.isatty()
         self._bars: dict[int, tqdm[NoReturn]] = {}
         """By slot, and at -1 the bar of the whole sweep."""
-        self._positions: dict[int, str] = {}
+        self._positions: dict[Trial, str] = {}
+        """How far each trial is whose process still runs."""
         self._shown_at = time.monotonic()
         if self._is_live:
             self._add_bar(-1, "trials", self._count_ended(), total)
@@ -43,17 +50,17 @@ class Progress:
             total=total,
             position=slot + 1,
             leave=False,
-            dynamic_ncols=True,
+            ncols=_width(),
             smoothing=0,
             bar_format=_BAR if total else _ENDLESS,
             file=sys.stdout,
         )
 
     def _count_ended(self) -> int:
-        return sum(trial.state in _ENDED for trial in self._record.listed)
+        return sum(t.state in _ENDED and t not in self._positions for t in self._record.listed)
 
     def started(self, trial: Trial, slot: int) -> None:
-        self._positions[slot] = f"{trial.name} is starting"
+        self._positions[trial] = f"{trial.name} is starting"
         if not self._is_live:
             self._say(f"{self._label(trial)} has started")
 
@@ -61,7 +68,7 @@ class Progress:
         values = [*trial.curve.values()][-1:]
         latest = [f"{self._record.metric} {figure(value)}" for value in values]
         position = f"{trial.name} is at step {step}" + (f" of {total}" if total else "")
-        self._positions[slot] = ", ".join([position, *latest])
+        self._positions[trial] = ", ".join([position, *latest])
         if self._is_live:
             with suppress(OSError):
                 if slot not in self._bars:
@@ -71,8 +78,8 @@ class Progress:
                 bar.set_postfix_str(printable("".join(latest)), refresh=False)
 
     def ended(self, trial: Trial, slot: int) -> None:
-        self._positions.pop(slot, None)
-        if bar := self._bars.pop(slot, None):
+        self._positions.pop(trial, None)
+        if (bar := self._bars.pop(slot, None)) is not None:
             bar.close()
         if trial.state == "failed":
             outcome = f"failed: {first_line(trial.cause)}"
@@ -94,6 +101,7 @@ class Progress:
         self._shown_at = time.monotonic()
         with suppress(OSError):
             for bar in self._bars.values():
+                bar.ncols = _width()
                 bar.refresh()
         for position in () if self._is_live else self._positions.values():
             self._say(position)

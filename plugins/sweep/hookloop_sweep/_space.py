@@ -154,10 +154,20 @@ class Space:
         )
 
     def overrides(self, point: Point) -> list[Override]:
-        """A value from a file is passed on as it was read, with its line and its folder."""
+        """A value from a file is passed on as it was read, with its line and its folder.
+
+        A section comes before its options, which then win over it. A plugin's switch comes after
+        them, since setting one of its options would switch it on again.
+        """
+
+        def order(item: tuple[str, str]) -> tuple[bool, int]:
+            key, text = item
+            is_plugin = key.startswith("plugins.") and key.count(".") == 1
+            return is_plugin and not text.startswith("{"), key.count(".")
+
         return [
             (key, self._written[key, text]) if (key, text) in self._written else f"{key}={text}"
-            for key, text in point.items()
+            for key, text in sorted(point.items(), key=order)
         ]
 
 

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import secrets
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import optuna
 
 from hookloop import ConfigError, ConfigTemplate
-from hookloop.kit import lock_run_folder, printable
+from hookloop.kit import LogStream, lock_run_folder, printable
 from hookloop_sweep._arguments import Arguments
 from hookloop_sweep._configs import Configs, Variant
 from hookloop_sweep._names import digest, grid_name, spelt
@@ -43,7 +44,7 @@ def run_sweep(args: argparse.Namespace) -> int:
     with _taking(folder, first) as record:
         plan = Plan(outline, record, accept_changes=args.accept_changes)
         record.save()
-        print(printable(_description(outline, folder) + _earlier_work(record)), flush=True)
+        _say(_description(outline, folder) + _earlier_work(record))
         slots = slot_variables(args.parallel, args.nproc, first.config["train"]["device"])
         flags = ["--accept-changes"] * args.accept_changes
         flags += [f"--nproc={args.nproc}"] * (args.nproc > 1)
@@ -149,4 +150,9 @@ def _conclude(outline: Outline, record: Record) -> None:
         lines.append("The sweep is not finished. The same command carries on.")
     elif "failed" in states:
         lines.append("The same command tries the failed trials again.")
-    print("", summary(record), "", *map(printable, lines), sep="\n")
+    _say("", *summary(record).splitlines(), "", *lines)
+
+
+def _say(*lines: str) -> None:
+    """It bears a terminal that has been closed, and a log on a full disk."""
+    LogStream(sys.stdout).write("".join(f"{printable(line)}\n" for line in lines))

@@ -86,6 +86,15 @@ def test_changed_maths_is_refused_and_a_longer_run_goes_on(capsys):
     assert launches() == [("x=3", 0)]
 
 
+def test_a_decaying_schedule_is_lengthened_only_if_that_is_accepted(capsys):
+    arguments = "sweep.options={task.x: [1]}", *SAVING, "schedule=cosine"
+    assert sweep(*arguments) == 0
+    assert sweep(*arguments, "train.steps=8") == 2
+    assert "train.steps: 6 -> 8" in capsys.readouterr().err
+    assert sweep(*arguments, "train.steps=8", "--accept-changes") == 0
+    assert launches() == [("x=1", 0), ("x=1", 6)]
+
+
 def test_a_failed_trial_starts_afresh_once_its_config_is_mended():
     Path("x=1.0@5").write_text("1 / 0")
     assert sweep("sweep.options={task.x: [1]}", *SAVING) == 1

@@ -1,5 +1,6 @@
 """What a command and a sweep file mean, and their mistakes. No trial runs here."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -7,9 +8,12 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hookloop._cli.main import main
 from hookloop_sweep._arguments import split_values
 from hookloop_sweep._names import grid_name
 from hookloop_sweep._space import Interval
+from hookloop_sweep._sweep import _outline
+from support import ROOT
 from sweeping import JOB, sweep
 
 
@@ -59,6 +63,14 @@ def test_a_range_has_the_type_of_its_option(key, section, values, capsys):
     names = capsys.readouterr().out.splitlines()[1:]
     assert [name.partition("=")[2] for name in names] == values.split()
     assert not Path("runs").exists()
+
+
+def test_no_varied_option_undoes_another():
+    outline = _outline("job.yaml", ["plugins.ema=false,true", "plugins.ema.decay=0.5,0.9"])
+    decays = [each.config["plugins"].get("ema", {}).get("decay") for each in outline.variants]
+    assert decays == [None, None, 0.5, 0.9]
+    outline = _outline("job.yaml", ["optimizer.lr=1,2", "optimizer={use: sgd, lr: 3},adamw"])
+    assert [each.config["optimizer"]["lr"] for each in outline.variants] == [1, 1, 2, 2]
 
 
 def test_the_command_line_wins_over_the_file(capsys):
@@ -137,6 +149,15 @@ def test_a_mistake_in_a_sweep_file_is_found_before_anything_is_written(option, m
     assert sweep() == 2
     assert message in capsys.readouterr().err
     assert not Path("runs").exists()
+
+
+def test_the_manuals_commands_are_valid():
+    Path("job.yaml").unlink()
+    assert main(["init"]) == 0
+    page = (ROOT / "docs/sweeps.md").read_text()
+    Path("search.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    commands = re.findall(r"^hookloop (sweep .*)", page, re.MULTILINE)
+    assert [main([*command.split(), "--dry-run"]) for command in commands] == [0, 0]
 
 
 def test_a_grid_needs_the_points_of_a_range(capsys):
