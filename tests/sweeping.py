@@ -6,9 +6,11 @@ import json
 import math
 import os
 import signal
+import stat
 import sys
-import threading
+import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import attrs
@@ -62,14 +64,24 @@ class Bowl(TinyTask):
 
 def signal_the_sweep(number):
     """From a trial, which then waits until it has been signalled itself, as it should be."""
-    arrived, expected = threading.Event(), signal.SIGTERM if number == signal.SIGKILL else number
-    handler = signal.signal(expected, lambda *_: arrived.set())
+    arrived, expected = [], signal.SIGTERM if number == signal.SIGKILL else number
+    handler = signal.signal(expected, lambda *_: arrived.append(True))
     os.kill(os.getppid(), number)
     for _ in range(PATIENCE * 100):
-        if arrived.wait(0.01):
+        if arrived:
             signal.signal(expected, handler)
             return signal.raise_signal(expected)
+        time.sleep(0.01)
     raise TimeoutError
+
+
+def _drop_sockets():
+    """As after an exec. A trial that held the sweep's end of a link would not notice its death."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for number in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(number).st_mode):
+                os.dup2(null, number)
 
 
 class Forked:
@@ -84,6 +96,7 @@ class Forked:
             gc.freeze()
             os.setsid()
             _reset_signals()
+            _drop_sockets()
             os.environ.clear()
             os.environ.update(environment)
             output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)

@@ -34,7 +34,7 @@ body { font: 14px/1.45 system-ui, sans-serif; max-width: 1120px; margin: auto; p
   overflow-wrap: anywhere }
 h1 { font-size: 22px; margin: 0 } h2 { font-size: 17px; margin: 26px 0 0 }
 h3 { font-size: 14px; margin: 12px 0 2px } p { margin: 4px 0 } figure { margin: 0 }
-pre { white-space: pre-wrap; margin: 2px 0 } summary { cursor: pointer; margin: 8px 0 }
+pre { white-space: pre-wrap; margin: 12px 0 0 } summary { cursor: pointer; margin: 8px 0 }
 .charts { display: grid; gap: 0 24px;
   grid-template-columns: repeat(auto-fill, minmax(min(var(--width), 100%), 1fr)) }
 .table { overflow-x: auto; margin-top: 8px; overflow-wrap: normal }
@@ -145,7 +145,7 @@ def _failures(record: Record) -> Iterator[str]:
     if names:
         yield "<h2>Failures</h2>"
     for cause, failed in names.items():
-        yield f"<h3>{escape(', '.join(failed))}</h3><pre>{escape(cause)}</pre>"
+        yield f'<pre>{escape(cause)}</pre><p class="key">{escape(", ".join(failed))}</p>'
 
 
 def _table(table: Table, styles: Sequence[str]) -> str:

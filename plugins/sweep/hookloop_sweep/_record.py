@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import platform
 from pathlib import Path
 from typing import Any, Literal
 
@@ -57,6 +59,9 @@ class Record:
     metric: str = ""
     mode: str = "min"
     score: str = "best"
+    host: str = ""
+    pid: int = 0
+    """With `host`, the process of the latest command."""
     trials: list[Trial] = attrs.field(factory=list)
 
     @classmethod
@@ -75,8 +80,19 @@ class Record:
             ) from None
 
     def save(self) -> None:
+        self.host, self.pid = platform.node(), os.getpid()
         stored = attrs.asdict(self, filter=lambda field, _: field.init and field.name != "folder")
         write(self.folder / RECORD_FILE, json.dumps({"format": FORMAT, **stored}, indent=1) + "\n")
+
+    def is_abandoned(self) -> bool:
+        """Whether the latest command is known to have ended. One on another host is not."""
+        try:
+            os.kill(self.pid, 0)
+        except ProcessLookupError:
+            return self.host == platform.node()
+        except PermissionError:
+            pass
+        return False
 
     @property
     def listed(self) -> list[Trial]:

@@ -18,6 +18,8 @@ def report(folder: str | os.PathLike[str]) -> tuple[str, str]:
     record = Record.read(Path(folder))
     for trial in record.listed:
         trial.curve = record.read_curve(trial, record.metric)
+        if trial.state == "running" and record.is_abandoned():
+            trial.state = "paused"
     return summary(record), page(record)
 
 

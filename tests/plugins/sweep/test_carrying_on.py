@@ -1,3 +1,4 @@
+import errno
 import json
 import shutil
 import signal
@@ -6,6 +7,9 @@ from pathlib import Path
 import pytest
 
 import hookloop
+from hookloop.kit import lock_run_folder
+from hookloop_sweep import report
+from hookloop_sweep._record import Record
 from processes import in_a_process
 from support import rows
 from sweeping import by_bowl, launches, results, states, sweep
@@ -27,6 +31,7 @@ def test_a_signal_to_the_sweep_pauses_its_trial_and_the_same_command_carries_on(
     outcome = in_a_process(lambda: sweep("task.x=1,2,3", *SAVING))
     if number == signal.SIGKILL:
         assert outcome.code == -number
+        assert "1 finished, 1 waiting, 1 paused" in report("runs/job")[0]
     else:
         assert outcome.value == 128 + number
         assert states() == {"x=1": "finished", "x=2": "paused", "x=3": "waiting"}
@@ -43,6 +48,22 @@ def test_a_kill_of_everything_loses_only_the_steps_since_the_checkpoint():
     assert sweep(*arguments) == 0
     assert launches() == [("x=1", 0), ("x=2", 0), ("x=2", 2)]
     assert losses("runs/job/x=2") == unbroken()
+
+
+def test_a_sweep_that_cannot_write_pauses_its_trial_before_it_ends(monkeypatch, capsys):
+    def save(record, save=Record.save):
+        if record.trials[1].state == "pruned":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(record)
+
+    arguments = "task.x=1,3", *SAVING, "sweep.prune=median", "sweep.startup_trials=1"
+    with monkeypatch.context() as patch:
+        patch.setattr(Record, "save", save)
+        assert by_bowl(*arguments) == 2
+    assert "No space left on device" in capsys.readouterr().err
+    lock_run_folder("runs/job/x=3").close()
+    assert by_bowl(*arguments) == 0
+    assert states() == {"x=1": "finished", "x=3": "pruned"}
 
 
 def test_without_checkpoints_a_paused_trial_starts_again_and_says_so(caplog, capsys):

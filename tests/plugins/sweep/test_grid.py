@@ -1,9 +1,12 @@
 import json
 import os
+import re
 import signal
 import statistics
+import sys
 from pathlib import Path
 
+import pyte
 import pytest
 import torch
 
@@ -37,6 +40,17 @@ def test_each_trial_is_the_run_that_train_makes_and_the_best_comes_first(capsys)
     assert main(["train", "runs/job/best.yaml"]) == 0
     assert rows("runs/best") == rows("alone0")
     assert "sweep-trial" not in read_config("runs/best")["plugins"]
+
+
+def test_a_terminal_shows_bars_and_keeps_only_the_results(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "100")
+    assert sweep("task.x=1,2", "--parallel=2") == 0
+    output, screen = capsys.readouterr().out, pyte.Screen(100, 30)
+    assert re.search(r"x=2 +0%\|.*\| 0/6", output)
+    pyte.Stream(screen).feed(output.replace("\n", "\r\n"))
+    assert [line[:8] for line in screen.display[1:3]] == ["[1/2] x=", "[2/2] x="]
+    assert not any("%|" in line for line in screen.display)
 
 
 def test_a_trial_knows_its_sweep_before_it_starts():
