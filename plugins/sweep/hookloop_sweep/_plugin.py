@@ -22,6 +22,7 @@ LINK_VARIABLE = "HOOKLOOP_SWEEP"
 """It holds the socket's path, the sweep's metric and whether it prunes, as JSON."""
 
 _PROGRESS_SECONDS = 0.5
+_ORPHANED = "the sweep has ended"
 
 
 class _Link:
@@ -35,7 +36,7 @@ class _Link:
         except OSError:
             self._socket.close()
             raise ConfigError("the sweep that started this trial has ended.") from None
-        self._answers: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._is_over = False
         self._thread = threading.Thread(target=self._listen, name="hookloop-sweep", daemon=True)
         self._thread.start()
@@ -43,9 +44,9 @@ class _Link:
     def _listen(self) -> None:
         with suppress(OSError):
             while answer := self._socket.recv(1):
-                self._answers.put(answer == b"1")
+                self._answers.put("pruned by the sweep" if answer == b"1" else None)
         was_over, self._is_over = self._is_over, True
-        self._answers.put(False)
+        self._answers.put(_ORPHANED)
         if not was_over:  # The sweep was killed. Its trial saves and ends, and frees its device.
             os.kill(os.getpid(), signal.SIGTERM)
 
@@ -53,10 +54,12 @@ class _Link:
         with suppress(OSError):
             self._socket.sendall(f"{json.dumps(message)}\n".encode())
 
-    def is_pruned(self) -> bool:
+    def reason_to_pause(self) -> str | None:
         """Waits for the verdict, so that the step at which a trial ends is not left to timing."""
-        if not self.prunes or self._is_over:
-            return False
+        if not self.prunes:
+            return None
+        if self._is_over:
+            return _ORPHANED
         self.tell(asks=True)
         return self._answers.get()
 
@@ -115,5 +118,5 @@ class SweepTrial:
 def _pause_if_pruned(link: _Link, run: "Run") -> None:
     """A pause leaves a checkpoint from which the trial can go on, and scores no test split."""
     is_at_end = run.step == run.total_steps or run.stop_reason is not None
-    if not is_at_end and link.is_pruned():
-        run.pause("pruned by the sweep")
+    if not is_at_end and (reason := link.reason_to_pause()):
+        run.pause(reason)

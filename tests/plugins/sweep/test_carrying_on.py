@@ -64,6 +64,7 @@ def test_a_sweep_that_cannot_write_pauses_its_trial_before_it_ends(monkeypatch, 
     lock_run_folder("runs/job/x=3").close()
     assert by_bowl(*arguments) == 0
     assert states() == {"x=1": "finished", "x=3": "pruned"}
+    assert rows("runs/job/x=3")[-1]["step"] == 2
 
 
 def test_without_checkpoints_a_paused_trial_starts_again_and_says_so(caplog, capsys):

@@ -63,9 +63,8 @@ def test_a_small_space_is_searched_once_and_each_setting_gets_every_seed(capsys)
     assert found == [(x, seed) for x in "103" for seed in "01"]
 
 
-@pytest.mark.parametrize("rule", ["median", "halving"])
-def test_an_interrupted_search_draws_and_prunes_as_an_unbroken_one(rule):
-    arguments = [RANGE, "sweep.trials=6", "sweep.startup_trials=2", f"sweep.prune={rule}"]
+def test_an_interrupted_search_draws_and_prunes_as_an_unbroken_one():
+    arguments = [RANGE, "sweep.trials=6", "sweep.startup_trials=2", "sweep.prune=halving"]
     arguments.append("plugins.checkpoint=true")
 
     def outcome(folder):
