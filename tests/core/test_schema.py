@@ -47,6 +47,11 @@ def _surroundings(monkeypatch):
         monkeypatch.setenv(name, value)
 
 
+def test_an_editor_accepts_a_sweep_file(validator):
+    assert validator.is_valid({"extends": "base.yaml", "sweep": {"options": {"task.x": [1, 2]}}})
+    assert not validator.is_valid({"extends": "base.yaml", "sweep": 12})
+
+
 def succeeds(function):
     try:
         function()

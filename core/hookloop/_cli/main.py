@@ -74,7 +74,8 @@ def _explain_usage(argv: list[str], added: dict[str, EntryPoint]) -> NoReturn:
     parser = argparse.ArgumentParser(
         prog="hookloop",
         description="A PyTorch training loop whose every event is a pluggy hook.",
-        epilog="commands:\n" + "\n".join(f"  {name:<15}{text}" for name, text in summaries.items()),
+        epilog="commands:\n"
+        + "\n".join(f"  {name:<17} {line}" for name, line in summaries.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"hookloop {__version__}")

@@ -79,6 +79,7 @@ def config_schema() -> Schema:
             for name, use in DEFAULT_USE.items()
         },
         "plugins": ("The plugins to switch on, in their order.", _plugins(plugins, others)),
+        "sweep": ("For `hookloop sweep`, which checks it by --dry-run.", type_schema(dict | None)),
     }
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",  # the one that all editors know

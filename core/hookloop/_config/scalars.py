@@ -70,6 +70,8 @@ def _no_number(node: Node, expected: str) -> ConfigError:
         hint = "A decimal comma is not read. Write it like 0.5, 10_000 or [1, 2]."
     else:
         hint = "Write it like 12, 10_000 or 3e-4."
+    if "," in text and node.place.source == "command line":
+        hint += " To try several values, use `hookloop sweep`."
     return node.error(f"expected {expected}, not {node.describe()}. {hint}")
 
 

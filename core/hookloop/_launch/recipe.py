@@ -25,6 +25,10 @@ from hookloop._plugins.registry import Registry
 logger = logging.getLogger("hookloop")
 
 _SECTIONS = ("run", "task", "train", "eval", "optimizer", "schedule", "plugins")
+_NOT_ONE_RUN = (
+    "this section is for `hookloop sweep`, which comes with hookloop-sweep. That command runs the "
+    "trials, or checks them with --dry-run. For a single run, use a config without the section."
+)
 
 
 @attrs.frozen
@@ -65,7 +69,9 @@ def load_recipe(
     with problems.gather():
         tree = merge_layers(layers or read_layers(source, problems), overrides, problems)
         for name in tree.entries():
-            if name not in _SECTIONS:
+            if name == "sweep":
+                problems.add(tree.child(name).error(_NOT_ONE_RUN))
+            elif name not in _SECTIONS:
                 problems.add(options.unknown_option(tree, name, (*_SECTIONS, "extends")))
         with problems.gather():
             run = options.read(_with_run_dir(tree.child("run"), source), RunOptions)
