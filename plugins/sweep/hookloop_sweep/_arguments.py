@@ -8,6 +8,7 @@ import attrs
 
 from hookloop import ConfigError
 
+_HYDRAS = re.compile(r"(choice|range|interval|tag|glob|int|float|sort|shuffle)\(.*\)")
 _PLAIN = re.compile(r"(?:\$\{[^{}]*\}|[^,])*")
 _YAML_TOKEN = re.compile(
     r"""\$\{[^{}]*\}                        # a variable
@@ -53,6 +54,12 @@ class Arguments:
 
 def split_values(key: str, text: str) -> list[str]:
     """The values between the commas that are outside brackets, quotes and variables."""
+    if _HYDRAS.fullmatch(text):
+        raise ConfigError(
+            f"command line: {key}: '{text}' is Hydra's syntax. List the values, as in {key}=1,2,3, "
+            f"or give a range, as in 'sweep.options={{{key}: {{low: 1, high: 3}}}}'. Put a text "
+            "like this in quotes."
+        )
     values = list(_values(text))
     if len(values) > 1 and not all(values):
         raise ConfigError(

@@ -15,6 +15,7 @@ from hookloop_sweep._record import Point, Record, Trial, write
 from hookloop_sweep._space import Override, Space, value_at
 
 LENGTHS = ("train.steps", "train.epochs", "train.tokens")
+_VALIDATION = ("eval.every", "eval.max_samples")
 _MOST_MISTAKES = 10
 
 
@@ -24,7 +25,7 @@ class Variant:
 
     config: dict[str, Any]
     maths: dict[str, Any]
-    """All that shapes the score: the run's maths, its length, and what is validated."""
+    """All that shapes the score: the run's maths, its length, and what is validated and when."""
 
     @property
     def digest(self) -> str:
@@ -69,7 +70,7 @@ class Configs:
     def resolve(self, overrides: Sequence[Override]) -> Variant:
         with self._each_warning_once():
             config, maths = self._template.resolve([*self._fixed, *overrides])
-        scope = {key: value_at(config, key) for key in (*LENGTHS, "eval.max_samples")}
+        scope = {key: value_at(config, key) for key in (*LENGTHS, *_VALIDATION)}
         return Variant(config, maths | scope)
 
     @contextmanager

@@ -32,8 +32,8 @@ def take_over(record: Record, variants: Mapping[Trial, Variant], *, accept_chang
             set_aside(record, trial)  # The config has been mended since the trial failed.
         elif trial.state == "finished" and any(_is_longer(k, *each) for k, each in changes.items()):
             trial.state = "paused"
-        elif trial.state in ("finished", "pruned") and accept_changes:
-            trial.maths = variant.maths
+        elif trial.state in ("finished", "pruned") and (accept_changes or not changes):
+            trial.maths, trial.digest = variant.maths, variant.digest
 
 
 def set_aside(record: Record, trial: Trial) -> None:

@@ -75,5 +75,11 @@ class SweepOptions:
         return self.search or ("grid" if self.trials is None else "tpe")
 
     @property
+    def pruning_rules(self) -> str:
+        """All that decides which trials are pruned, besides their curves."""
+        rules = self.prune, self.prune_after, self.startup_trials, self.metric, self.direction
+        return " ".join(map(str, rules)) if self.prune else ""
+
+    @property
     def direction(self) -> Literal["minimize", "maximize"]:
         return "maximize" if self.mode == "max" else "minimize"

@@ -1,6 +1,7 @@
 """Which trials a sweep has, and which of them comes next."""
 
 from collections import deque
+from collections.abc import Iterable
 
 from hookloop import ConfigError
 from hookloop_sweep._configs import Configs, Variant
@@ -24,16 +25,19 @@ class Outline:
         self.options, self.space, self.configs = options, space, configs
         self.search = Search(options, space)
         self.settings = min(options.trials or space.size, space.size)
+        self.trials = self.settings * len(space.seeds)
         if options.method == "grid":
             # Seed by seed, so that every setting has a result as early as it can.
             grid = space.grid()
             self.points = [setting | seed for seed in space.seeds for setting in grid]
+            self.variants = configs.validate(space, self.points)
+            self._drop_repeats()
         else:
             require_few(self.trials)
             sample = [*space.extremes(), *map(self.search.draw_at_random, range(_SAMPLE))]
             self.points = [setting | space.seeds[0] for setting in sample]
             self.points += [sample[0] | seed for seed in space.seeds[1:]]
-        self.variants = configs.validate(space, self.points)
+            self.variants = configs.validate(space, self.points)
         is_validated = all(each.config["eval"]["every"] for each in self.variants)
         if options.prune and options.metric.startswith("val/") and not is_validated:
             raise ConfigError(
@@ -41,9 +45,15 @@ class Outline:
                 "eval.every to a number of steps, or to 'epoch'."
             )
 
-    @property
-    def trials(self) -> int:
-        return self.settings * len(self.space.seeds)
+    def _drop_repeats(self) -> None:
+        """Points can make the same config, as do the options of a plugin that is switched off."""
+        distinct: dict[str, tuple[Point, Variant]] = {}
+        for point, variant in zip(self.points, self.variants, strict=True):
+            distinct.setdefault(variant.digest, (point, variant))
+        self.points = [point for point, _ in distinct.values()]
+        self.variants = [variant for _, variant in distinct.values()]
+        self.trials = len(distinct)
+        self.settings = len({identity(point | self.space.seeds[0]) for point in self.points})
 
     def variant(self, point: Point) -> Variant:
         return self.configs.resolve(self.space.overrides(point))
@@ -54,18 +64,18 @@ class Plan:
 
     def __init__(self, outline: Outline, record: Record, *, accept_changes: bool) -> None:
         self._outline, self._record, options = outline, record, outline.options
-        self._by_options = {identity(trial.options): trial for trial in record.trials}
+        earlier = record.listed
+        self._by_options = {identity(trial.options): trial for trial in (*record.trials, *earlier)}
+        self._by_digest = {trial.digest: trial for trial in (*record.trials, *earlier)}
         self._names = {trial.name.lower() for trial in record.trials}
         for trial in record.trials:
             trial.listed = False
         variants = self._list_grid() if options.method == "grid" else self._list_drawn()
-        for trial in variants:
-            if trial.state == "pruned" and not options.prune:
-                trial.state = "paused"
+        self._reopen_pruned(earlier)
         take_over(record, variants, accept_changes=accept_changes)
 
         record.search, record.metric, record.score = options.method, options.metric, options.score
-        record.mode = options.mode or "min"
+        record.mode, record.pruning_rules = options.mode or "min", options.pruning_rules
         for trial in variants:
             trial.curve = record.read_curve(trial, record.metric)
         self._queue = deque(trial for trial in variants if trial.state in ("waiting", "paused"))
@@ -73,20 +83,15 @@ class Plan:
         self._pruner = Pruner(options, judged) if options.prune else None
 
     def _list_grid(self) -> dict[Trial, Variant]:
-        points = {identity(point) for point in self._outline.points}
-        spare = {t.digest: t for t in self._record.trials if identity(t.options) not in points}
-        variants = {}
-        for point, variant in zip(self._outline.points, self._outline.variants, strict=True):
-            if identity(point) not in self._by_options and variant.digest in spare:
-                self._rename_options(spare.pop(variant.digest), point)
-            variants[self._list(point, grid_name(point))] = variant
-        return variants
+        pairs = list(zip(self._outline.points, self._outline.variants, strict=True))
+        for point, variant in pairs:
+            self._recognise(point, variant)
+        return {self._list(point, grid_name(point)): variant for point, variant in pairs}
 
     def _list_drawn(self) -> dict[Trial, Variant]:
         """The settings that were tried earlier count, if they lie in the space of today."""
         space, variants = self._outline.space, {}
         drawn = {identity(trial.setting): trial.setting for trial in self._record.trials}
-        spare = {trial.digest: trial for trial in self._record.trials}
         for number, setting in enumerate(drawn.values()):
             for seed in space.seeds if space.holds(setting) else ():
                 point, name = setting | seed, drawn_name(number, setting, seed)
@@ -98,16 +103,28 @@ class Plan:
                         raise
                     trial.state, trial.cause = "failed", str(error)
                     continue
-                twin = spare.get(variant.digest)
-                if twin and not twin.listed and identity(point) not in self._by_options:
-                    self._rename_options(twin, point)
+                self._recognise(point, variant)
                 variants[self._list(point, name)] = variant
         return variants
 
-    def _rename_options(self, trial: Trial, point: Point) -> None:
-        """The same config has other options now, as when the seed is varied for the first time."""
-        del self._by_options[identity(trial.options)]
-        trial.options, self._by_options[identity(point)] = point, trial
+    def _recognise(self, point: Point, variant: Variant) -> None:
+        """Gives the point the trial that has run with its config, whichever options were varied
+        then. That happens when the seed is first varied, or an option is fixed at one value."""
+        own, twin = self._by_options.get(identity(point)), self._by_digest.get(variant.digest)
+        if twin is None or twin.listed or (own and own.digest == twin.digest):
+            return
+        if self._by_options.get(identity(twin.options)) is twin:
+            del self._by_options[identity(twin.options)]
+        twin.options, self._by_options[identity(point)] = point, twin
+
+    def _reopen_pruned(self, earlier: Iterable[Trial]) -> None:
+        """A verdict does not outlast its rules, nor the settings that the trial has lost to."""
+        settings = {identity(trial.setting) for trial in self._record.listed}
+        is_narrower = any(t.digest and identity(t.setting) not in settings for t in earlier)
+        if is_narrower or self._record.pruning_rules != self._outline.options.pruning_rules:
+            for trial in self._record.trials:
+                if trial.state == "pruned":
+                    trial.state = "paused"
 
     def _list(self, point: Point, name: str) -> Trial:
         """The trial that has these options, which is made with that name if there is none."""

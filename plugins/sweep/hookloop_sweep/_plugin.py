@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import attrs
 
-from hookloop import ConfigError, hookimpl
+from hookloop import hookimpl
 
 if TYPE_CHECKING:
     from hookloop import Run
@@ -35,7 +35,7 @@ class _Link:
             self._socket.connect(address)
         except OSError:
             self._socket.close()
-            raise ConfigError("the sweep that started this trial has ended.") from None
+            raise
         self._answers: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._is_over = False
         self._thread = threading.Thread(target=self._listen, name="hookloop-sweep", daemon=True)
@@ -84,7 +84,11 @@ class SweepTrial:
     @hookimpl
     def on_run_start(self, run: "Run") -> None:
         if run.rank == 0 and LINK_VARIABLE in os.environ:
-            self._link = _Link(**json.loads(os.environ.pop(LINK_VARIABLE)))
+            try:
+                self._link = _Link(**json.loads(os.environ.pop(LINK_VARIABLE)))
+            except OSError:
+                # The sweep has been killed. An error would only switch this optional plugin off.
+                signal.raise_signal(signal.SIGTERM)
 
     @hookimpl
     def on_train_start(self, run: "Run") -> None:

@@ -1,11 +1,12 @@
 """Asks Optuna's pruners whether a trial is worth going on with."""
 
+import math
+import warnings
 from collections.abc import Iterable
 
 import optuna
 from optuna.pruners import BasePruner, MedianPruner, SuccessiveHalvingPruner
 from optuna.samplers import RandomSampler
-from optuna.trial import TrialState
 
 from hookloop_sweep._options import SweepOptions
 from hookloop_sweep._record import Trial
@@ -38,16 +39,16 @@ class Pruner:
         twin, verdict = self._twins[trial], False
         for value in list(trial.curve.values())[self._heard[trial] :]:
             self._heard[trial] += 1
-            twin.report(value, self._heard[trial])
-            verdict = twin.should_prune()  # Halving notes a value only when it is asked.
+            # Optuna prunes a NaN and leaves it out of comparisons, but an infinity could lead.
+            twin.report(value if math.isfinite(value) else math.nan, self._heard[trial])
+            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # Only NaNs.
+                verdict = twin.should_prune()  # Halving notes a value only when it is asked.
         return verdict
 
     def note_end(self, trial: Trial) -> None:
         if trial.state == "finished":
             self.should_prune(trial)
-            self._study.tell(
-                self._twins[trial], 0.0, TrialState.COMPLETE
-            )  # Only its curve is used.
+            self._study.tell(self._twins[trial], 0.0)  # The pruners use only its curve.
 
 
 def _pruner(options: SweepOptions) -> BasePruner:

@@ -34,7 +34,7 @@ class Trial:
     maths: dict[str, Any] = attrs.field(factory=dict)
     """What shaped its result when it last started."""
     digest: str = ""
-    """Of its whole config then. It finds the trial again when its values are spelt otherwise."""
+    """Of its whole config. It finds the trial again when other options are varied."""
     listed: bool = True
     """Whether it is part of the latest command's sweep."""
     curve: dict[int, float] = attrs.field(init=False, factory=dict)
@@ -59,6 +59,7 @@ class Record:
     metric: str = ""
     mode: str = "min"
     score: str = "best"
+    pruning_rules: str = ""
     host: str = ""
     pid: int = 0
     """With `host`, the process of the latest command."""

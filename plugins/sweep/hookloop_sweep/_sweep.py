@@ -35,7 +35,7 @@ def run_sweep(args: argparse.Namespace) -> int:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     outline = _outline(args.config, args.overrides)
     first = outline.variants[0]
-    folder = Path(first.config["run"]["dir"])
+    folder = _folder(Path(first.config["run"]["dir"]))
     if args.dry_run:
         names = map(grid_name, outline.points) if outline.options.method == "grid" else ()
         print(printable(_description(outline, folder)), *names, sep="\n  ")
@@ -82,6 +82,17 @@ def _outline(config: str, overrides: Sequence[str]) -> Outline:
     return Outline(options, space, configs)
 
 
+def _folder(run_dir: Path) -> Path:
+    """`run.dir`, or a folder beside it if `hookloop train` has taken that.
+
+    Only in `runs/` is a folder beside it sure to do: any other may be a mount that alone lasts.
+    """
+    if run_dir.parent != Path("runs").absolute() or (run_dir / RECORD_FILE).exists():
+        return run_dir
+    beside = run_dir.with_name(f"{run_dir.name}-trials")
+    return beside if (run_dir / "run.json").exists() or (beside / RECORD_FILE).exists() else run_dir
+
+
 @contextmanager
 def _taking(folder: Path, first: Variant) -> Iterator[Record]:
     """Holds the folder's lock. An `OSError` in the block is the folder's, such as a full disk."""
@@ -91,7 +102,7 @@ def _taking(folder: Path, first: Variant) -> Iterator[Record]:
             what = "holds a single run" if name == "run.json" else f"has a {name} of its own"
             raise ConfigError(
                 f"run.dir: {shown(folder)} {what}. Give the sweep another folder, as in "
-                f"run.dir={shown(folder)}-sweep."
+                f"run.dir={shown(folder)}-trials."
             )
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -113,11 +124,12 @@ def _taking(folder: Path, first: Variant) -> Iterator[Record]:
 
 def _description(outline: Outline, folder: Path) -> str:
     kinds = {"grid": "A grid", "random": "A random search", "tpe": "A TPE search"}
-    seeds = len(outline.space.seeds)
+    seeds = outline.trials // outline.settings
     parts = f" ({counted(outline.settings, 'setting')} with {seeds} seeds each)" * (seeds > 1)
     text = f"{kinds[outline.options.method]} of {counted(outline.trials, 'trial')}{parts}"
-    is_short = (outline.options.trials or 0) > outline.settings
-    return f"{text} in {shown(folder)}.{' The options have no more settings.' * is_short}"
+    is_short = (outline.options.trials or outline.space.size) > outline.settings
+    remark = " The options have no more settings that differ." * is_short
+    return f"{text} in {shown(folder)}.{remark}"
 
 
 def _earlier_work(record: Record) -> str:

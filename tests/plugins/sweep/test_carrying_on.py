@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import hookloop
+from hookloop._cli.main import main
 from hookloop.kit import lock_run_folder
 from hookloop_sweep import report
 from hookloop_sweep._record import Record
@@ -91,14 +92,30 @@ def test_a_changed_grid_runs_only_what_is_new(capsys):
     assert launches() == [("x=1", 0)]
 
 
+def test_fixing_an_option_finds_the_trial_that_had_that_value():
+    for values, log_every in [("1,2", 9), ("1", 9), ("2", 9), ("1,2", 9), ("1,2", 1), ("1", 1)]:
+        fixed = "sweep.options={task.x: [1]}", f"train.log_every={log_every}"
+        assert sweep(*fixed, f"task.n={values}") == 0
+        assert list(results()) == [f"x=1_n={n}" for n in values.split(",")]
+    assert launches() == [("x=1_n=1", 0), ("x=1_n=2", 0)]
+
+
+def test_a_trial_whose_sweep_is_killed_while_it_starts_does_not_train(monkeypatch):
+    link = {"address": "nobody-listens", "metric": "val/loss", "prunes": False}
+    monkeypatch.setenv("HOOKLOOP_SWEEP", json.dumps(link))
+    outcome = in_a_process(lambda: main(["train", "job.yaml", "plugins.sweep-trial.optional=true"]))
+    assert (outcome.code, launches()) == (128 + signal.SIGTERM, [])
+
+
 def test_changed_maths_is_refused_and_a_longer_run_goes_on(capsys):
     assert sweep("task.x=1,2", *SAVING) == 0
     launches()
     assert sweep("task.x=1,2", *SAVING, "train.log_every=1") == 0
-    assert sweep("task.x=1,2,3", *SAVING, "train.clip_norm=2", "train.steps=5") == 2
+    assert sweep("task.x=1,2,3", *SAVING, "train.clip_norm=2", "train.steps=5", "eval.every=1") == 2
     error = capsys.readouterr().err
     assert "train.clip_norm: (default) -> 2.0" in error
     assert "train.steps: 6 -> 5" in error
+    assert "eval.every: 2 -> 1" in error
     assert launches() == []
 
     assert sweep("task.x=1,2", *SAVING, "train.steps=8") == 0

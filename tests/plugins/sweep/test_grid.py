@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import statistics
 import sys
@@ -131,9 +132,20 @@ def test_an_edit_to_the_config_does_not_reach_the_trials_that_are_waiting():
     assert rows("runs/job/x=2")[-1]["step"] == 6
 
 
-def test_the_folder_of_a_single_run_or_of_a_running_sweep_is_refused(capsys):
+def test_after_a_single_run_of_the_config_the_sweep_takes_a_folder_beside_it(capsys):
     hookloop.train("job.yaml")
-    assert sweep("task.x=1,2") == 2
+    before = sorted(os.listdir("runs/job"))
+    assert sweep("sweep.options={task.x: [1]}") == 0
+    assert "A grid of 1 trial in runs/job-trials." in capsys.readouterr().out
+    assert sorted(os.listdir("runs/job")) == before
+    shutil.rmtree("runs/job")
+    assert sweep("sweep.options={task.x: [1]}") == 0
+    assert launches() == [("job", 0), ("x=1", 0)]
+
+
+def test_any_other_folder_of_a_single_run_or_of_a_running_sweep_is_refused(capsys):
+    hookloop.train("job.yaml", overrides=["run.dir=mount"])
+    assert sweep("task.x=1,2", "run.dir=mount") == 2
     assert "holds a single run. Give the sweep another folder" in capsys.readouterr().err
     os.mkdir("busy")
     with lock_run_folder("busy"):

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from hookloop_sweep._options import SweepOptions
+from hookloop_sweep._pruning import Pruner
 from hookloop_sweep._record import Record, Trial
 from hookloop_sweep._results import settings_of
 from hookloop_sweep._sweep import _outline
@@ -93,6 +95,30 @@ def test_a_pruned_trial_pauses_at_once_takes_its_other_seeds_along_and_can_go_on
     assert launches() == []
     assert by_bowl(*arguments) == 0
     assert launches() == [("x=3_seed=0", 4), ("x=3_seed=1", 0)]
+
+
+@pytest.mark.parametrize("change", ["sweep.mode=max", "sweep.prune_after=3", "task.x=3,4"])
+def test_a_pruned_trial_is_judged_again_when_the_rules_or_its_rivals_change(change):
+    arguments = "sweep.options={task.x: [1, 3]}", "sweep.prune=median", "sweep.startup_trials=1"
+    assert by_bowl(*arguments) == 0
+    assert states()["x=3"] == "pruned"
+    assert by_bowl(*arguments, change) == 0
+    assert states()["x=3"] == "finished"
+
+
+@pytest.mark.parametrize("prune", ["median", "halving"])
+@pytest.mark.parametrize(("mode", "sign"), [("min", 1), ("max", -1)])
+def test_a_value_that_is_not_finite_is_pruned_and_gets_no_other_pruned(prune, mode, sign):
+    def trial(value, state):
+        made = Trial(name="", options={}, state=state)
+        made.curve = {1: sign * value}
+        return made
+
+    options = SweepOptions(prune=prune, mode=mode, startup_trials=1)
+    for odd in (math.nan, math.inf, -math.inf):
+        pruner = Pruner(options, [trial(odd, "finished"), trial(2, "finished")])
+        verdicts = [pruner.should_prune(trial(value, "running")) for value in (odd, 3, 1)]
+        assert verdicts == [True, True, False]
 
 
 def test_a_trial_is_not_pruned_at_its_last_step():

@@ -68,9 +68,25 @@ def test_a_range_has_the_type_of_its_option(key, section, values, capsys):
 def test_no_varied_option_undoes_another():
     outline = _outline("job.yaml", ["plugins.ema=false,true", "plugins.ema.decay=0.5,0.9"])
     decays = [each.config["plugins"].get("ema", {}).get("decay") for each in outline.variants]
-    assert decays == [None, None, 0.5, 0.9]
+    assert decays == [None, 0.5, 0.9]
     outline = _outline("job.yaml", ["optimizer.lr=1,2", "optimizer={use: sgd, lr: 3},adamw"])
     assert [each.config["optimizer"]["lr"] for each in outline.variants] == [1, 1, 2, 2]
+
+
+def test_points_that_make_the_same_config_are_one_trial(capsys):
+    assert sweep("optimizer.lr=1e-3,0.001,1", "run.seed=0,1", "--dry-run") == 0
+    description, *names = capsys.readouterr().out.split("\n  ")
+    assert description.startswith("A grid of 4 trials (2 settings with 2 seeds each)")
+    assert [name.partition("_")[0] for name in names] == ["lr=1e-3", "lr=1"] * 2
+
+
+@pytest.mark.parametrize("command", ["train", "check"])
+def test_a_command_for_one_run_points_to_the_sweep(command, capsys):
+    Path("many.yaml").write_text("extends: job.yaml\nsweep: {options: {task.x: [1, 2]}}")
+    assert main([command, "many.yaml"]) == main([command, "job.yaml", "task.x=1e-4,3e-4"]) == 2
+    of_file, of_values = capsys.readouterr().err.splitlines()
+    assert of_file.startswith("many.yaml:2: sweep: this section is for `hookloop sweep`")
+    assert of_values.endswith("To try several values, use `hookloop sweep`.")
 
 
 def test_the_command_line_wins_over_the_file(capsys):
@@ -105,6 +121,7 @@ def test_any_value_gives_a_folder_name_of_its_own(texts):
         ("task.x=1, 2", "has an empty value"),
         ("task.x=0,001", "looks like one number"),
         ("task.x=1,2 oops", "'oops' is no override"),
+        ("task.label=choice(a,b)", "is Hydra's syntax"),
         ("task.x=1,1", "has the value 1 twice"),
         ("task.x=1,2 task.x=3", "task.x is given twice"),
         ("run.dir=a,b", "run.dir cannot be varied"),
