@@ -103,7 +103,12 @@ class LogMirror:
 
 
 def fetch_logs(downloader: Downloader, logs: Files, folder: Path) -> None:
-    """Fetches those that `folder` lacks."""
+    """Fetches those that `folder` lacks, and the warnings that another node has added to."""
+
+    def is_wanted(name: str) -> bool:
+        if name.startswith("warnings-rank-") and (folder / name).is_file():
+            return (folder / name).stat().st_size < logs[name].size
+        return not os.path.lexists(folder / name)
 
     def fetch(name: str) -> None:
         try:
@@ -112,7 +117,7 @@ def fetch_logs(downloader: Downloader, logs: Files, folder: Path) -> None:
             kept = name.endswith(".jsonl") and _salvage(downloader, logs[name], folder / name)
             logger.warning("%s %s is lost: %s", "part of" if kept else "the file", name, error)
 
-    in_parallel(fetch, [name for name in logs if not os.path.lexists(folder / name)])
+    in_parallel(fetch, list(filter(is_wanted, logs)))
 
 
 def _salvage(downloader: Downloader, stored: StoredFile, path: Path) -> bool:

@@ -1,6 +1,7 @@
 """Several ranks, with one folder or with a folder for each node."""
 
 import json
+import logging
 import os
 import shutil
 import sys
@@ -11,7 +12,8 @@ import torch
 
 import hookloop
 import support
-from hookloop_checkpoint import Best, Checkpoint, load
+from hookloop.kit import read_warnings
+from hookloop_checkpoint import Best, Checkpoint, load, logs_of
 from hookloop_checkpoint._remote.storage import FolderStorage
 from hookloop_telemetry import Telemetry
 from processes import finish, free_port, on_ranks, outcomes_on_ranks, start
@@ -91,11 +93,19 @@ def logged_steps(node):
     return [row["step"] for row in support.rows(node)]
 
 
-def test_the_nodes_may_swap_their_ranks(folder):
-    launch("ab", folder.url, pause_at=2)
+def test_no_log_is_lost_when_the_nodes_keep_their_disks_or_swap_their_ranks(folder):
+    def warn(run):
+        if run.rank == 1:
+            logging.getLogger("hookloop").warning("from step %d", run.step)
+
+    launch("ab", folder.url, plugin(on_train_start=warn), pause_at=2)
+    launch("ab", folder.url, plugin(on_train_start=warn), pause_at=3)
     launch("ab", folder.url, pause_at=4)
     launch("ba", folder.url)
     assert logged_steps("b") == [2, 4, 5, 6]
+    with logs_of(folder.url) as copy:
+        messages = [each["message"] for each in read_warnings(copy)]
+    assert messages == ["from step 0", "from step 2"]
 
 
 @pytest.mark.parametrize(
