@@ -5,6 +5,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -13,13 +14,14 @@ import hookloop
 from hookloop.kit import read_warnings
 from hookloop.tracking._media import encode
 from hookloop.tracking._names import Names
+from hookloop.tracking._secrets import Secrets
 from hookloop.tracking._steps import StepReader
 from processes import PATIENCE
 from support import rows
 from tracked import before_step, killed_after, wait_until
 
 NOTEBOOK = """
-import fcntl, json, pathlib, sys, threading
+import fcntl, itertools, json, pathlib, sys, threading
 import attrs
 from hookloop.tracking import Tracker
 
@@ -36,23 +38,29 @@ class Notebook(Tracker):
             threading.Event().wait()
         return Page()
 
+connections = itertools.count()
+
 class Page:
     url, steps = "page.json", {}
-    def add_steps(self, steps): self.steps |= {step.step: step.metrics for step in steps}
+    def __init__(self): self.is_broken = next(connections) == 0
+    def add_steps(self, steps):
+        assert not self.is_broken, "the first connection is broken for good"
+        self.steps |= {step.step: step.metrics for step in steps}
     def flush(self): pass
     def end(self, outcome, ending, time): self.outcome = outcome
     def close(self): pathlib.Path(self.url).write_text(json.dumps([self.outcome, self.steps]))
 """
 
 
-def test_a_tracker_in_a_file_gets_every_row_in_a_process_without_torch():
+def test_a_tracker_in_a_file_gets_every_row_without_torch_though_a_connection_breaks():
     Path("notebook.py").write_text(NOTEBOOK)
     plugins = {"notes": {"use": "notebook.py:Notebook", "timeout": PATIENCE}}
     train = {"steps": 5, "log_every": 2, "device": "cpu"}
     run = hookloop.train(
         {"task": {"use": "support:Regression"}, "train": train, "plugins": plugins}
     )
-    assert read_warnings(run.dir) == []
+    (warning,) = read_warnings(run.dir)
+    assert "broken for good" in warning["message"]
     expected = {str(row.pop("step")): row for row in rows(run)}
     assert json.loads(Path("page.json").read_text()) == ["finished", expected]
 
@@ -109,3 +117,30 @@ def test_a_histogram_counts_every_value(values):
     found = json.loads(content)
     assert sum(found["counts"]) + found["nonfinite"] == len(values)
     assert found["edges"] == sorted(found["edges"])
+
+
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [
+        ({"password": 1234, "apiKey": "k"}, {"password": "***", "apiKey": "***"}),
+        ({"headers": {"Authorization": "Bearer x"}}, {"headers": {"Authorization": "***"}}),
+        (
+            {"hf_token": "hf_abcdefghijk", "a": "(hf_abcdefghijk)"},
+            {"hf_token": "***", "a": "(***)"},
+        ),
+        ({"auth": "from-a-variable"}, {"auth": "***"}),
+        ({"db": "postgresql://me:p@ss@db/x"}, {"db": "postgresql://***@db/x"}),
+        ({"git": "https://key@host/x"}, {"git": "https://***@host/x"}),
+        ({"url": "s3://b?X-Signature=0123456789ab&v=1"}, {"url": "s3://b?X-Signature=***&v=1"}),
+        (
+            {"argv": ["--api-key", "k", "a.secret=s"]},
+            {"argv": ["--api-key", "***", "a.secret=***"]},
+        ),
+        ({"eos_token": "<|end_of_text|>", "pool_token": "cls", "tokens": 10**12}, None),
+        ({"token": True, "password": None, "sort_key": "length", "stop": ["token", "a"]}, None),
+        ({"remote": "abfs://box@account/x", "mail": "me@host", "argv": ["pad_token=eos"]}, None),
+    ],
+)
+def test_secrets_are_hidden_and_their_lookalikes_are_not(given, sent, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", "from-a-variable")
+    assert Secrets(given).hidden(given) == (sent or given)

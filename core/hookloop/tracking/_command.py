@@ -15,7 +15,7 @@ from hookloop._config.descriptions import attribute_docs
 from hookloop._config.problems import ConfigError
 from hookloop.kit import printable, read_config
 from hookloop.tracking._errors import explain
-from hookloop.tracking._records import read_records
+from hookloop.tracking._records import METRICS, RECORDS, read_records
 from hookloop.tracking._transfer import Transfer, lock_for_sending, unsent_parents
 from hookloop.tracking._unseen import is_training, updated_records
 
@@ -27,7 +27,9 @@ logger = logging.getLogger("hookloop.tracking")
 
 def send(cls: type[Tracker], argv: list[str]) -> int:
     flags = vars(_parser(cls).parse_intermixed_args(argv))
-    run_dirs = [run_dir for path in flags.pop("runs") for run_dir in _runs_in(path)]
+    run_dirs = [
+        run_dir for path in flags.pop("runs") for run_dir in _runs_in(path, cls.folder_name)
+    ]
     given = {name: value for name, value in flags.items() if value is not None}
     code = 0
     for run_dir in run_dirs:
@@ -63,15 +65,22 @@ def _parser(cls: type[Tracker]) -> argparse.ArgumentParser:
     return parser
 
 
-def _runs_in(path: Path) -> list[Path]:
+def _runs_in(path: Path, folder_name: str) -> list[Path]:
     trials = sorted(file.parent for file in path.glob("*/trial.json"))
-    return [trial for trial in trials if (trial / "environment.json").exists()] or [path]
+    return [trial for trial in trials if _has_news(trial, folder_name)] or [path]
+
+
+def _has_news(run_dir: Path, folder_name: str) -> bool:
+    """A launch that was refused leaves only a config, and the next one will have another."""
+    logs = run_dir / METRICS, run_dir / folder_name / RECORDS
+    is_described = all((run_dir / name).is_file() for name in ("run.json", "environment.json"))
+    return is_described and any(log.is_file() and log.stat().st_size for log in logs)
 
 
 def _tracker_for(cls: type[Tracker], run_dir: Path, given: dict[str, Any]) -> Tracker:
     read_config(run_dir)  # This refuses what is no run folder.
-    if not all((run_dir / name).is_file() for name in ("run.json", "environment.json")):
-        raise ConfigError(f"{run_dir} is no run folder: no launch has trained in it.")
+    if not _has_news(run_dir, cls.folder_name):
+        raise ConfigError(f"{run_dir} has nothing to send: no launch has logged a step in it.")
     records = read_records(run_dir / cls.folder_name)
     known = {field.name for field in attrs.fields(cls) if field.init}
     options = {k: v for k, v in (records[-1].options if records else {}).items() if k in known}
@@ -96,15 +105,21 @@ def _send_run(tracker: Tracker, run_dir: Path) -> None:
         # The marks of what was sent are not trusted, since this may be another server.
         for record in [*unsent_parents(folder, records, again=True), records[-1]]:
             is_latest = record is records[-1]
-            transfer = Transfer(tracker, run_dir, record, is_latest=is_latest, warn=logger.warning)
             has_ended = not (is_latest and is_running and record.ending is None)
-            connection = transfer.connect(is_live=False, has_ended=has_ended)
+            transfer = Transfer(
+                tracker,
+                run_dir,
+                record,
+                is_latest=is_latest,
+                has_ended=has_ended,
+                warn=logger.warning,
+            )
             if has_ended:
-                ending = record.ending or transfer.killed()
-                transfer.finish(connection, ending)
+                transfer.finish(record.ending)
+                state = record.ending.word if record.ending else "killed"
             else:
-                transfer.catch_up(connection)
-                connection.close()
-            state = ending.word if has_ended else "still running"
+                transfer.catch_up()
+                transfer.close()
+                state = "still running"
             state += "" if is_latest else ", and since branched from"
-            print(printable(f"{run_dir} ({state}) is at {connection.url}"))
+            print(printable(f"{run_dir} ({state}) is at {transfer.url}"))

@@ -27,11 +27,11 @@ class TrackedRun:
     has_ended: bool
     """Whether that launch is over."""
     parameters: Mapping[str, Any]
-    """The config, by dotted key."""
+    """The config, by dotted key. Its secrets are hidden, as they are in the next two."""
     environment: Mapping[str, Any]
     """environment.json, by dotted key."""
-    files: Sequence[Path]
-    """config.yaml and environment.json."""
+    files: Mapping[str, str]
+    """The text of config.yaml and of environment.json, by those names."""
     renamed: Mapping[str, str]
     """The name that is sent for each that the tracker would reject. It grows as steps are read."""
     parent: str | None
@@ -58,7 +58,7 @@ class Step:
 
 
 class Connection(Protocol):
-    """An open tracker run. A call may block, and one that raises is made again later."""
+    """An open tracker run. A call may block. If one raises, a new connection takes its place."""
 
     url: str
     """Where the user finds the run."""
@@ -66,7 +66,7 @@ class Connection(Protocol):
     def add_steps(self, steps: Sequence[Step]) -> None:
         """Stores what the tracker lacks of `steps`, which come in order.
 
-        Every launch starts again from the first step, and the last one may come again with more.
+        Every connection starts from the first step, and the last one may come again with more.
         """
 
     def add_checkpoint(self, folder: Path, version: str) -> None:
@@ -76,7 +76,10 @@ class Connection(Protocol):
         """Sends what `add_steps` has put off so as not to hold up the metrics, such as media."""
 
     def end(self, outcome: Outcome, ending: str, time: float) -> None:
-        """Says how the launch ended, in so many words and as `ending`. No more steps follow."""
+        """Stores how the launch ended. No more steps follow.
+
+        `outcome` is "finished", "failed" or "interrupted", and `ending` says more, for people.
+        """
 
     def close(self) -> None:
         """Returns once everything has arrived."""

@@ -1,11 +1,8 @@
 """Makes the errors of a tracker's client fit for a log."""
 
-import re
 import textwrap
 
-
-def without_passwords(text: str) -> str:
-    return re.sub(r"://[^/\s]*@", "://", text)
+from hookloop.tracking._secrets import without_passwords
 
 
 def explain(error: BaseException) -> str:

@@ -87,7 +87,9 @@ def record_for(run: Run, folder: Path, earlier: list[Record], options: dict[str,
     if is_copy(folder, last):
         origin = f"in a copy of {former_place.parent}, at step {run.step}"
         return attrs.evolve(new, parent=last.key, origin=origin)
-    if changed := _changes(last, new):
+    if run.step == 0 and last.maths is None and last.ending and last.ending.word == "failed":
+        origin = "after a failed start"  # The config has likely been mended since.
+    elif changed := _changes(last, new):
         origin = f"after a change of {', '.join(changed)} at step {run.step}"
     elif run.step < max(last.safe_step, saved_step) or new.latest_rollback > last.latest_rollback:
         origin = f"after a rollback to step {run.step}"

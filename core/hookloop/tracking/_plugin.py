@@ -19,7 +19,7 @@ from hookloop.tracking._connection import Connection, TrackedRun
 from hookloop.tracking._errors import explain
 from hookloop.tracking._journal import Journal
 from hookloop.tracking._process import SenderProcess
-from hookloop.tracking._records import Ending, Record, was_sent
+from hookloop.tracking._records import Ending, Record, read_records, was_sent
 from hookloop.tracking._unseen import updated_records
 
 if TYPE_CHECKING:
@@ -38,6 +38,8 @@ class _LaunchState:
     early_media: list[tuple[str, str, bytes, str]] = attrs.field(factory=list)
     """What arrived before training started, when the step was not known yet."""
     failure: str | None = None
+    is_refused: bool = False
+    """Whether the failure is a `ConfigError`."""
 
 
 @attrs.define(kw_only=True, slots=False, eq=False)
@@ -76,13 +78,13 @@ class Tracker(abc.ABC):
 
     @classmethod
     def send_command(cls, argv: list[str]) -> int:
-        """Is `hookloop send-NAME`, and returns its exit code."""
+        """Runs `hookloop send-NAME`, and returns its exit code."""
         return send(cls, argv)
 
     @hookimpl
     def fetch_run(self, run: Run) -> None:
         """Only a launch that trains fires this, so an evaluation or a replay sends nothing."""
-        is_rehearsal = "HOOKLOOP_SMOKE" in os.environ or "verify-resume" in run.plugins
+        is_rehearsal = "HOOKLOOP_SMOKE" in os.environ
         self._launch = _LaunchState(is_tracked=run.rank == 0 and not is_rehearsal)
         trackers = [each for each in run.plugins.values() if isinstance(each, Tracker)]
         if sum(each.folder_name == self.folder_name for each in trackers) > 1:
@@ -103,15 +105,18 @@ class Tracker(abc.ABC):
                 self._begin(run)
 
     def _begin(self, run: Run) -> None:
-        launch, options = self._launch, attrs.asdict(self, filter=lambda field, _: field.init)
+        launch = self._launch
         try:
-            launch.journal = Journal(run, run.dir / self.folder_name, options)
+            launch.journal = Journal(run, run.dir / self.folder_name, self._options())
         except (OSError, ConfigError) as error:
             self._give_up(error)
         else:
             while launch.early_media:
                 launch.journal.add_media(run.step, *launch.early_media.pop(0))
             self._start_sender(run, launch.journal.record)
+
+    def _options(self) -> dict[str, Any]:
+        return attrs.asdict(self, filter=lambda field, _: field.init)
 
     def _start_sender(self, run: Run, record: Record) -> None:
         try:
@@ -155,24 +160,33 @@ class Tracker(abc.ABC):
     @hookimpl
     def on_error(self, error: Exception) -> None:
         self._launch.failure = f"{type(error).__name__}: {explain(error)}"
+        self._launch.is_refused = isinstance(error, ConfigError)
 
     @hookimpl
     def on_run_end(self, run: Run) -> None:
         launch = self._launch
         journal, launch.journal = launch.journal, None
+        cause = run.stop_reason if run.ending == "stopped" else launch.failure
+        ending = Ending(word=run.ending or "failed", time=time.time(), cause=cause)
         if journal:
-            cause = run.stop_reason if run.ending == "stopped" else launch.failure
-            journal.end(Ending(word=run.ending or "failed", time=time.time(), cause=cause))
+            journal.end(ending)
             self._send_the_rest(run, journal.record)
-        elif launch.is_tracked and run.ending == "already_finished":
-            folder = run.dir / self.folder_name
+        elif launch.is_tracked and not launch.is_refused and run.holds_dir():
             try:
-                record = updated_records(run.dir, folder)[-1]
+                self._end_without_training(run, ending)
             except (OSError, ConfigError) as error:
                 self._give_up(error)
-            else:
-                if not was_sent(folder, record):
-                    self._send_the_rest(run, record)
+
+    def _end_without_training(self, run: Run, ending: Ending) -> None:
+        """A finished run may not be all sent yet, and a first launch that failed should show."""
+        folder = run.dir / self.folder_name
+        has_failed_first = ending.word == "failed" and not read_records(folder)
+        if not has_failed_first and ending.word != "already_finished":
+            return
+        failure = ending if has_failed_first else None
+        record = updated_records(run.dir, folder, self._options(), failure)[-1]
+        if not was_sent(folder, record):
+            self._send_the_rest(run, record)
 
     def _send_the_rest(self, run: Run, record: Record) -> None:
         assert record.ending is not None

@@ -57,7 +57,7 @@ class Record:
     """A digest of that launch's environment.json. A launch without the plugin shows by it."""
     options: dict[str, Any] = attrs.field(factory=dict)
     maths: dict[str, str] | None = None
-    """A digest of each entry of `run.maths`. None if no launch has had the plugin."""
+    """A digest of each entry of `run.maths`. None if no launch has trained with the plugin."""
     lengths: dict[str, float] = attrs.field(factory=dict)
     safe_step: int = 0
     """The step of the latest checkpoint that would survive the loss of the disk."""
@@ -72,6 +72,15 @@ def next_launch(earlier: list[Record]) -> int:
 
 def environment_of(run_dir: Path) -> str:
     return key_of((run_dir / "environment.json").read_bytes())
+
+
+def is_latest_launch(run_dir: Path, folder: Path, record: Record) -> bool:
+    """Whether the run folder's files are still those of the record's launch."""
+    launches = [each.launch for each in read_records(folder)]
+    try:
+        return launches[-1:] == [record.launch] and environment_of(run_dir) == record.environment
+    except FileNotFoundError:
+        return False
 
 
 def read_records(folder: Path) -> list[Record]:
@@ -96,7 +105,8 @@ def write_records(folder: Path, records: list[Record]) -> None:
 
 def was_sent(folder: Path, record: Record) -> bool:
     """Whether all of the record's launch has arrived, its ending too."""
-    return _sent_mark(folder, record, record.ending.word if record.ending else "killed").exists()
+    mark = _sent_mark(folder, record, record.ending.word if record.ending else "*")
+    return any(mark.parent.glob(mark.name))
 
 
 def mark_sent(folder: Path, record: Record, ending: Ending) -> None:

@@ -6,6 +6,7 @@ and can say how that ended, even after a SIGKILL. It ends itself `timeout` secon
 
 from __future__ import annotations
 
+import functools
 import os
 import signal
 import sys
@@ -18,9 +19,11 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from hookloop._config.problems import ConfigError
-from hookloop.tracking._errors import explain, without_passwords
-from hookloop.tracking._records import Ending, Record, read_records
+from hookloop.tracking._errors import explain
+from hookloop.tracking._records import Ending, Record, is_latest_launch, read_records
+from hookloop.tracking._secrets import without_passwords
 from hookloop.tracking._transfer import Transfer, lock_for_sending, unsent_parents
+from hookloop.tracking._unseen import failure_of_ranks
 
 if TYPE_CHECKING:
     from hookloop.tracking._plugin import Tracker
@@ -43,12 +46,11 @@ class _Sender:
         self._folder = run_dir / tracker.folder_name
         self._ending = record.ending
         self._ended = threading.Event()
-        parents = unsent_parents(self._folder, read_records(self._folder))
-        self._parents = [self._transfer(parent, is_latest=False) for parent in parents]
-        self._own = self._transfer(record, is_latest=True)
-
-    def _transfer(self, record: Record, *, is_latest: bool) -> Transfer:
-        return Transfer(self._tracker, self._run_dir, record, is_latest=is_latest, warn=self._warn)
+        self._record = record
+        self._parents = unsent_parents(self._folder, read_records(self._folder))
+        self._open = functools.partial(Transfer, tracker, run_dir, warn=self._warn)
+        self._own: Transfer | None = None
+        self._url: str | None = None
 
     def run(self) -> bool:
         """Returns whether everything was sent."""
@@ -57,19 +59,22 @@ class _Sender:
         with self._wait_for_lock():
             while last_tries < _LAST_TRIES:
                 ending = self._ending
+                if self._own is None and self._is_superseded():
+                    break
                 try:
                     self._send(ending)
                 except Exception as error:
+                    self._own = None  # A scheduler's signal ends W&B's helper process, for one.
                     if not failures:
                         print(without_passwords(traceback.format_exc()), file=sys.stderr)
                         self._tell("failed", explain(error))
                     failures += 1
                     last_tries += ending is not None
                 else:
-                    if ending is not None:
-                        return True
                     if failures:
                         self._tell("info", "sending works again, and has caught up")
+                    if ending is not None:
+                        return True
                     failures = 0
                 if ending is None:
                     self._ended.wait(min(_PAUSE * 2 ** min(failures, 8), _LONGEST_PAUSE))
@@ -77,20 +82,27 @@ class _Sender:
                     time.sleep(_PAUSE / 2)
         return False
 
+    def _is_superseded(self) -> bool:
+        """A connection that is opened now would be given the config of a later launch."""
+        with suppress(OSError, ConfigError):  # Sending meets the same error, and reports it.
+            return not is_latest_launch(self._run_dir, self._folder, self._record)
+        return False
+
     def _send(self, ending: Ending | None) -> None:
         while self._parents:
-            parent = self._parents[0]
-            connection = parent.connect(is_live=False, has_ended=True)
-            parent.finish(connection, parent.record.ending or parent.killed())
+            self._open(self._parents[0], is_latest=False).finish(self._parents[0].ending)
             self._parents.pop(0)
-        is_new = self._own.connection is None
-        connection = self._own.connect(is_live=True, has_ended=ending is not None)
-        if is_new:
-            self._tell("info", f"the run is at {connection.url}")
+        if self._own is None:
+            self._own = self._open(
+                self._record, is_latest=True, is_live=True, has_ended=bool(ending)
+            )
+        if self._url != self._own.url:
+            self._url = self._own.url
+            self._tell("info", f"the run is at {self._url}")
         if ending is None:
-            self._own.catch_up(connection)
+            self._own.catch_up()
         else:
-            self._own.finish(connection, ending)
+            self._own.finish(ending)
 
     def _wait_for_lock(self) -> IO[str]:
         """The last launch's sender, or a command, may still be at work."""
@@ -105,7 +117,11 @@ class _Sender:
             while self._ending is None and os.getppid() == self._job:
                 if self._pipe.poll(0.5):
                     self._ending = self._pipe.recv()
-        self._ending = self._ending or Ending(word="killed", time=time.time())
+        self._ending = (
+            self._ending
+            or failure_of_ranks(self._run_dir, since=self._record.launch / 1000)
+            or Ending(word="killed", time=time.time())
+        )
         self._ended.set()
         time.sleep(self._tracker.timeout)
         os.killpg(os.getpid(), signal.SIGKILL)

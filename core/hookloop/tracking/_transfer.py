@@ -11,22 +11,23 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
+from hookloop._config.writer import to_yaml
 from hookloop.kit import lock_run_folder, read_config
-from hookloop.tracking._connection import Connection, Step, TrackedRun
+from hookloop.tracking._connection import Step, TrackedRun
 from hookloop.tracking._names import Names
 from hookloop.tracking._records import (
-    DESCRIPTIONS,
     EVENTS,
     METRICS,
     Ending,
     Record,
+    is_latest_launch,
     key_of,
     mark_sent,
-    read_records,
     was_sent,
 )
+from hookloop.tracking._secrets import Secrets
 from hookloop.tracking._steps import StepReader
 
 if TYPE_CHECKING:
@@ -36,9 +37,9 @@ _STEPS_AT_ONCE = 500
 
 
 class Transfer:
-    """Owns the connection for one tracker run, and what has yet to go through it.
+    """Owns one connection to one tracker run, and what has yet to go through it.
 
-    After an error, the next call carries on where that one failed.
+    It is of no use after an error. A new one finds out what the tracker lacks.
     """
 
     def __init__(
@@ -48,10 +49,11 @@ class Transfer:
         record: Record,
         *,
         is_latest: bool,
+        is_live: bool = False,
+        has_ended: bool = True,
         warn: Callable[[str], object],
     ) -> None:
-        self.record = record
-        self.connection: Connection | None = None
+        self._record = record
         self._tracker = tracker
         self._run_dir = run_dir
         self._folder = folder = run_dir / tracker.folder_name
@@ -66,33 +68,39 @@ class Transfer:
             started=record.started,
             new_names=self._new_names,
         )
-        self._unsent: dict[int, Step] = {}
         self._last_step: Step | None = None
         self._checkpoints: set[tuple[str, str]] = set()
+        config = read_config(self._source)
+        self._secrets = Secrets(config)
+        self._connection = tracker.connect(self._describe(config, is_live, has_ended))
+
+    @property
+    def url(self) -> str:
+        return self._connection.url
 
     def _new_names(self) -> Names:
         return Names(self._tracker.fit_name, self._renamed)
 
-    def connect(self, *, is_live: bool, has_ended: bool) -> Connection:
-        if self.connection is None:
-            self.connection = self._tracker.connect(self._describe(is_live, has_ended))
-        return self.connection
-
-    def _describe(self, is_live: bool, has_ended: bool) -> TrackedRun:
-        record, files = self.record, [self._source / name for name in DESCRIPTIONS]
+    def _describe(self, config: dict[str, Any], is_live: bool, has_ended: bool) -> TrackedRun:
+        record, config = self._record, self._secrets.hidden(config)
+        launched_with = json.loads((self._source / "environment.json").read_bytes())
+        environment = self._secrets.hidden(launched_with)
         sweep, sweep_key, trial = self._trial()
-        name = self._tracker.name or self._run_dir.resolve().name
+        name = "/".join(filter(None, [self._tracker.name, trial])) or self._run_dir.resolve().name
         return TrackedRun(
             key=record.key,
-            name=f"{self._tracker.name}/{trial}" if trial and self._tracker.name else trial or name,
+            name=name,
             dir=self._run_dir,
             started=record.started,
             launch=record.launch,
             is_live=is_live,
             has_ended=has_ended,
-            parameters=self._new_names().flattened(read_config(self._source)),
-            environment=self._new_names().flattened(json.loads(files[1].read_bytes())),
-            files=files,
+            parameters=self._new_names().flattened(config),
+            environment=self._new_names().flattened(environment),
+            files={
+                "config.yaml": to_yaml(config),
+                "environment.json": f"{json.dumps(environment, indent=2)}\n",
+            },
             renamed=self._renamed,
             parent=record.parent,
             origin=record.origin,
@@ -112,70 +120,72 @@ class Transfer:
             self._warn(f"{path} is not as a sweep writes it, so the run is put in no group.")
         return None, None, None
 
-    def catch_up(self, connection: Connection) -> None:
+    def catch_up(self) -> None:
         """Sends what a launch that is still training has written so far."""
-        self._send_steps(connection, is_growing=True)
-        connection.flush()
+        self._send_steps(is_growing=True)
+        self._connection.flush()
         if self._tracker.checkpoints == "all":
-            self._send_checkpoints(connection)
+            self._send_checkpoints()
 
-    def finish(self, connection: Connection, ending: Ending) -> None:
+    def close(self) -> None:
+        """Leaves a launch that is still training."""
+        self._connection.close()
+
+    def finish(self, ending: Ending | None) -> None:
         """The ending goes before any files, since there may be no time for those."""
-        self._send_steps(connection, is_growing=False)
-        connection.end(ending.outcome, str(ending), ending.time)
-        connection.flush()
+        ending = ending or self._killed()
+        self._send_steps(is_growing=False)
+        self._connection.end(ending.outcome, self._secrets.hidden(str(ending)), ending.time)
+        self._connection.flush()
         if self._tracker.checkpoints == "all" or ending.outcome == "finished":
-            self._send_checkpoints(connection)
-        connection.close()
+            self._send_checkpoints()
+        self._connection.close()
         if count := self._reader.unreadable_rows:
             self._warn(f"{count} of the lines of {self._source / METRICS} could not be read.")
         if self._still_describes_folder():
             try:
-                mark_sent(self._folder, self.record, ending)
+                mark_sent(self._folder, self._record, ending)
             except OSError as error:
                 self._warn(f"cannot write in {self._folder}: {error.strerror}.")
         else:
             self._warn(f"{self._run_dir} has gone or has another launch, so steps may be missing.")
 
-    def killed(self) -> Ending:
+    def _killed(self) -> Ending:
         """The ending of a launch that left none, at the time of its last sign of life."""
         rows = self._source / METRICS
         return Ending(word="killed", time=rows.stat().st_mtime if rows.exists() else time.time())
 
-    def _send_steps(self, connection: Connection, *, is_growing: bool) -> None:
+    def _send_steps(self, *, is_growing: bool) -> None:
         steps = self._reader.read(is_growing=is_growing)
         news = (step for step in steps if (step.metrics or step.media) and step != self._last_step)
-        while True:
-            for step in itertools.islice(news, _STEPS_AT_ONCE - len(self._unsent)):
-                self._unsent[step.step] = step
-            if not self._unsent or not self._still_describes_folder():
+        while batch := list(itertools.islice(news, _STEPS_AT_ONCE)):
+            if not self._still_describes_folder():
                 return
-            connection.add_steps(batch := list(self._unsent.values()))
-            self._unsent, self._last_step = {}, batch[-1]
+            self._connection.add_steps(batch)
+            self._last_step = batch[-1]
 
     def _still_describes_folder(self) -> bool:
-        """A later launch replaces the record before it writes a row, which may be another run's."""
-        launches = [record.launch for record in read_records(self._folder)]
-        return not self._is_latest or launches[-1:] == [self.record.launch]
+        """A later launch describes itself before it writes a row, which may be another run's."""
+        return not self._is_latest or is_latest_launch(self._run_dir, self._folder, self._record)
 
-    def _send_checkpoints(self, connection: Connection) -> None:
+    def _send_checkpoints(self) -> None:
         if self._tracker.checkpoints == "none" or not self._is_latest:
             return
         found = self._run_dir.glob("checkpoints/step-*")
         folders = sorted(each for each in found if each.name.removeprefix("step-").isdecimal())
         for folder in folders[-1:] if self._tracker.checkpoints == "last" else folders:
             try:
-                self._send_checkpoint(connection, folder)
+                self._send_checkpoint(folder)
             except OSError:
                 if folder.exists():  # Otherwise the run has pruned it.
                     raise
 
-    def _send_checkpoint(self, connection: Connection, folder: Path) -> None:
+    def _send_checkpoint(self, folder: Path) -> None:
         version = _version(folder)
         if (folder.name, version) not in self._checkpoints and self._still_describes_folder():
             with _held(folder, self._folder) as held:
                 if _version(held) == version:  # Otherwise it is being removed or replaced.
-                    connection.add_checkpoint(held, version)
+                    self._connection.add_checkpoint(held, version)
                     self._checkpoints.add((folder.name, version))
 
 

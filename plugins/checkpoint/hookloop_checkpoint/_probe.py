@@ -123,6 +123,7 @@ def trace(
 
 def _launch(config: str, overrides: list[str], probe: _Probe, log: Path, sender: Any) -> None:
     multiprocessing.set_start_method(None, force=True)  # for the job's workers, as in any launch
+    os.environ["HOOKLOOP_SMOKE"] = str(log.parent)  # This is no real run, so nothing is sent.
     sys.stdout = sys.stderr = log.open("w", buffering=1)
     for descriptor in (1, 2):
         os.dup2(sys.stdout.fileno(), descriptor)

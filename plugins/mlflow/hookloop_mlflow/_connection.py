@@ -29,11 +29,14 @@ class MLflowRun:
         self.url = _url(uri, home.id, self._id)
         self._renamed: dict[str, str] = {}
         self._waiting: dict[PurePosixPath, Path] = {}
-        """The files to upload, by their place among the run's artifacts."""
+        """The media to upload, by its place among the run's artifacts."""
+        self._descriptions: dict[str, str] = {}
+        self._latest: dict[str, int] = {}
+        """The step that each metric had reached when the server was last asked."""
         self._listed: dict[PurePosixPath, set[str]] = {}
 
         if not self._is_outdated():
-            self._waiting = {PurePosixPath(file.name): file for file in run.files}
+            self._descriptions = dict(run.files)
             self._set_parameters()
             self._set_tags({**self._own_tags(home), **tags})
             if not run.has_ended:
@@ -82,15 +85,9 @@ class MLflowRun:
         self._client.log_batch(self._id, tags=entries, synchronous=True)
 
     def add_steps(self, steps: Sequence[Step]) -> None:
-        # Points are sent in the order of their steps, so a metric has all up to its latest.
-        latest = {metric.key: metric.step for metric in self._stored().to_proto().metrics}
-        points = [
-            Metric(name, value, int(step.time * 1000), step.step)
-            for step in steps
-            for name, value in step.metrics.items()
-            if step.step > latest.get(name, -1)
-        ]
-        self._client.log_batch(self._id, metrics=points, synchronous=True)
+        if self._missing(steps):  # The steps that an earlier connection sent cost no request.
+            self._latest = {metric.key: metric.step for metric in self._stored().to_proto().metrics}
+            self._client.log_batch(self._id, metrics=self._missing(steps), synchronous=True)
         if self._renamed != self._run.renamed:
             self._set_tags({f"hookloop.name.{new}": old for old, new in self._run.renamed.items()})
             self._renamed = dict(self._run.renamed)
@@ -98,11 +95,21 @@ class MLflowRun:
             for (name, _), file in step.media.items():
                 self._waiting[PurePosixPath("media", name, f"{step.step:08d}{file.suffix}")] = file
 
+    def _missing(self, steps: Sequence[Step]) -> list[Metric]:
+        """Points are sent in the order of their steps, so a metric has all up to its latest."""
+        return [
+            Metric(name, value, int(step.time * 1000), step.step)
+            for step in steps
+            for name, value in step.metrics.items()
+            if step.step > self._latest.get(name, -1)
+        ]
+
     def flush(self) -> None:
+        while self._descriptions:
+            name, text = self._descriptions.popitem()
+            self._client.log_text(self._id, text, name)
         for place, file in list(self._waiting.items()):
-            if not place.parent.name:
-                self._client.log_artifact(self._id, str(file))
-            elif place.name not in self._listing(place.parent):
+            if place.name not in self._listing(place.parent):
                 with tempfile.TemporaryDirectory() as scratch:  # An artifact has its file's name.
                     copy = shutil.copy(file, Path(scratch, place.name))
                     self._client.log_artifact(self._id, str(copy), str(place.parent))

@@ -66,8 +66,9 @@ class WandbRun:
         if not self._wandb.disabled:
             folder = Path(self._wandb.dir, "hookloop")  # W&B has a config.yaml of its own.
             folder.mkdir(exist_ok=True)
-            for file in run.files:
-                self._wandb.save(shutil.copy(file, folder), base_path=self._wandb.dir, policy="now")
+            for name, text in run.files.items():
+                (folder / name).write_text(text, encoding="utf-8")
+                self._wandb.save(folder / name, base_path=self._wandb.dir, policy="now")
 
     def _remove_earlier_offline_runs(self) -> None:
         """An offline run cannot be resumed. This one gets every step, and takes their place."""
@@ -108,15 +109,21 @@ class WandbRun:
 
     def close(self) -> None:
         if self._newest is not None:
-            # The launch after an interrupted one may add to its last step, as the test split does.
-            may_grow = self._exit_code in (None, _EXIT_CODES["interrupted"])
-            if self._offline_folder is not None or not may_grow:
+            # Until the run has finished, a resume may add to its last step, as a validation does.
+            if self._offline_folder is not None or self._exit_code == _EXIT_CODES["finished"]:
                 self._commit(self._newest)
             self._wandb.summary.update(self._newest.metrics)
         if self._run.renamed:
             names = {f"hookloop.name.{new}": old for old, new in self._run.renamed.items()}
             self._wandb.config.update(names, allow_val_change=True)
         self._wandb.finish(self._exit_code)
+
+
+def start_afresh() -> None:
+    """Ends wandb's helper process, which may have died, or still hold the id of a failed try."""
+    with suppress(Exception, SystemExit):  # wandb exits if its helper has ended badly.
+        wandb.teardown(_EXIT_CODES["interrupted"])  # By default, an open run would be "finished".
+    os.environ.pop("WANDB_SERVICE", None)  # That is the helper of a job that uses wandb itself.
 
 
 def _settings(run: TrackedRun) -> wandb.Settings:
@@ -131,6 +138,7 @@ def _settings(run: TrackedRun) -> wandb.Settings:
         host=run.environment.get("host"),
         x_disable_meta=True,
         x_save_requirements=False,
+        finish_timeout_raises=True,  # With WANDB_FINISH_TIMEOUT, it would pass for all sent.
         x_update_finish_state=run.is_live or run.has_ended,
     )
     if run.has_ended or not run.is_live:  # The machine's load says nothing of the run then.

@@ -46,22 +46,16 @@ class WandB(Tracker):
 
     def connect(self, run: TrackedRun) -> Connection:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        import wandb
+        from hookloop_wandb._connection import WandbRun, start_afresh
 
-        from hookloop_wandb._connection import WandbRun
-
-        sweep = f"{run.sweep}-{run.sweep_key:.6}" if run.sweep else None
-        try:
-            return WandbRun(
-                run,
-                project=self.project or os.environ.get("WANDB_PROJECT") or "hookloop",
-                entity=self.entity,
-                group=self.group or sweep,
-                tags=self.tags,
-            )
-        except Exception:
-            wandb.teardown()  # Otherwise its service holds on to the id, and refuses the next try.
-            raise
+        start_afresh()
+        return WandbRun(
+            run,
+            project=self.project or os.environ.get("WANDB_PROJECT") or "hookloop",
+            entity=self.entity,
+            group=self.group or (f"{run.sweep}-{run.sweep_key:.6}" if run.sweep else None),
+            tags=self.tags,
+        )
 
 
 def send(argv: list[str]) -> int:

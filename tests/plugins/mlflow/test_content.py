@@ -3,8 +3,10 @@
 import io
 import json
 import math
+import threading
 import wave
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from PIL import Image
 
 from hookloop import ConfigError
 from hookloop_mlflow import MLflow
-from processes import on_ranks
+from processes import on_ranks, outcomes_on_ranks
 from support import plugin
 from tracked import (
     PIXELS,
@@ -26,6 +28,17 @@ from tracked import (
     send,
     showing_media,
 )
+
+HUB = """
+import attrs
+from hookloop import hookimpl
+
+@attrs.define
+class Hub:
+    api_key: str
+    @hookimpl
+    def on_train_start(self): pass
+"""
 
 
 def test_the_server_gets_the_config_the_environment_every_metric_and_the_media(server, capsys):
@@ -99,6 +112,60 @@ def test_the_status_is_the_launchs(server, action, status, ending):
     send("mlflow", "run")
     (run,) = server.own_runs()
     assert (run["status"], run["tags"]["hookloop.ending"]) == (status, ending)
+
+
+def test_a_first_launch_that_fails_to_start_shows_but_one_that_is_refused_does_not(server):
+    def refuse():
+        raise ConfigError("no such file")
+
+    with pytest.raises(ConfigError):
+        launch("mlflow", plugin(on_run_start=refuse), folder="refused")
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            launch("mlflow", plugin(on_run_start=lambda: 1 / 0), name="mine")
+    assert send("mlflow", "refused", "run") == 2
+    (run,) = server.own_runs()
+    assert (run["run_name"], run["status"]) == ("mine", "FAILED")
+
+    launch("mlflow", overrides=["train.steps=2"])
+    send("mlflow", "run")
+    failed, mended = server.own_runs()
+    assert (failed["status"], mended["tags"]["hookloop.parent"]) == ("FAILED", failed["run_id"])
+    assert (mended["params"]["train.steps"], server.curves(mended)) == ("2", curves("run"))
+
+
+def test_a_failure_that_the_plugin_did_not_see_is_found_in_the_folder(server):
+    with pytest.raises(ZeroDivisionError):
+        launch("mlflow", before_step(2, lambda _: 1 / 0), overrides=["plugins.mlflow=false"])
+    send("mlflow", "run")
+    (run,) = server.own_runs()
+    assert run["tags"]["hookloop.ending"] == "failed: ZeroDivisionError: division by zero"
+
+    def wait_for_ever(run):  # Rank 0 hears nothing of rank 1's failure, as in an NCCL collective.
+        return threading.Event().wait() if run.rank == 0 else 1 / 0
+
+    with mock.patch("hookloop._distributed.watchdog._GRACE", 0):
+        outcomes_on_ranks(2, lambda: launch("mlflow", before_step(3, wait_for_ever)))
+    send("mlflow", "run")
+    (run,) = server.own_runs()
+    assert run["status"] == "FAILED"
+    assert run["tags"]["hookloop.ending"].startswith("failed: rank 1 failed at step 4")
+
+
+def test_no_secret_reaches_the_server(server, monkeypatch):
+    def fail(_run):
+        raise PermissionError("hunter2hunter2 is refused")
+
+    monkeypatch.setattr("sys.orig_argv", ["train", "plugins.hub={api_key: hunter2hunter2}"])
+    Path("hub.py").write_text(HUB)
+    hub = ["plugins.hub={use: 'hub.py:Hub', api_key: hunter2hunter2}"]
+    with pytest.raises(PermissionError):
+        launch("mlflow", before_step(1, fail), overrides=hub)
+    send("mlflow", "run")
+    (run,) = server.own_runs()
+    assert run["params"]["plugins.hub.api_key"] == "***"
+    assert run["tags"]["hookloop.ending"] == "failed: PermissionError: *** is refused"
+    assert "hunter2" not in str([run, *(server.file(run, name) for name in server.files(run))])
 
 
 @pytest.mark.parametrize(("which", "steps"), [("last", [12]), ("kept", [8, 12])])

@@ -13,6 +13,15 @@ from hookloop.kit import read_warnings
 from support import plugin
 from tracked import before_step, curves, killed_after, launch, send, wait_until
 
+FAULT = """
+from hookloop import hookimpl
+from support import Regression
+
+class Faulty(Regression):
+    @hookimpl
+    def compute_loss(self): return 1 / 0
+"""
+
 
 def pause_after(step):
     return plugin(on_step_end=lambda run: run.pause("for now") if run.step == step else None)
@@ -168,12 +177,15 @@ def test_rehearsals_and_evaluations_send_nothing(server, monkeypatch):
         raise AssertionError("it is tracked")
 
     launch("mlflow", overrides=["train.steps=3"])
+    Path("fault.py").write_text(FAULT)
+    faulty = ["plugins.debug=true", "task.use=fault.py:Faulty"]
+    with pytest.raises(ZeroDivisionError):
+        launch("mlflow", overrides=faulty, folder="failed")
     monkeypatch.setattr("hookloop.tracking._plugin.Journal", refuse)
     monkeypatch.setattr("hookloop_checkpoint._verify_resume._FRESH_START", "fork")
     job = ["run/config.yaml", "plugins.mlflow.live=true"]
     assert main(["train", *job, "--smoke"]) == 0
     assert main(["verify-resume", *job, "--stop", "1"]) == 0
     hookloop.evaluate(job[0], hookloop_checkpoint.load("run"), overrides=job[1:])
-    with hookloop.sandbox(job[0], overrides=job[1:]):  # which is how `replay` runs
-        pass
+    assert main(["replay", "failed", "plugins.mlflow.live=true"]) == 0
     assert server.own_runs() == []

@@ -5,6 +5,7 @@ import json
 import math
 import struct
 import wave
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,7 @@ from hookloop import ConfigError
 from hookloop._cli.main import main
 from hookloop.kit import read_warnings
 from processes import in_a_process, values_of
+from support import plugin
 from tracked import PIXELS, TEXT, before_step, curves, killed_after, launch, wait_until
 
 BLOCK, HEADER = 32768, 7
@@ -170,31 +172,46 @@ def test_reserved_names_are_mapped_and_values_that_are_not_finite_survive():
     )
 
 
-def test_a_resumed_run_gets_only_later_steps_and_a_pause_leaves_its_last_step_open(monkeypatch):
+@pytest.mark.parametrize(("end", "code"), [("pause", 255), ("fail", 1)])
+def test_a_resumed_run_gets_only_later_steps_and_its_last_step_stays_open(monkeypatch, end, code):
     """Only a server can resume a run, so an offline one is given the step to start from."""
     import wandb
 
-    launch("wandb", before_step(5, lambda run: run.pause("for now")))
+    def on_step_end(run):
+        if run.step == 6:
+            run.pause("for now")
+
+    failing = before_step(6, lambda run: 1 / 0)
+    with suppress(ZeroDivisionError):
+        launch("wandb", failing if end == "fail" else plugin(on_step_end=on_step_end))
     monkeypatch.setattr(wandb.Run, "step", 3)
     monkeypatch.setattr(wandb.Run, "offline", False)
     send("run")
     (found,) = written()
     assert [row["_step"] for row in found.history] == [3, 4, 5]
-    assert (found.summary["count/samples"], found.exit.exit_code) == (24, 255)
+    assert (found.summary["count/samples"], found.exit.exit_code) == (24, code)
 
 
-def test_a_run_that_fails_to_open_can_be_tried_again_in_the_same_process():
+def test_another_try_works_after_a_failure_to_open_and_after_the_helpers_death():
     import wandb
 
-    def twice():
-        with mock.patch.object(wandb.Run, "save", side_effect=OSError("no room")):
-            first = tracked.send("wandb", "run")
-        second = tracked.send("wandb", "run")
+    def end_helper(*_args, **_options):
+        """As a scheduler does, which signals every process of the job."""
+        helper = wandb.setup()._connection._proc._process
+        helper.terminate()
+        helper.wait()
+
+    def thrice():
+        codes = []
+        for fault in (OSError("no room"), end_helper):
+            with mock.patch.object(wandb.Run, "save", side_effect=fault):
+                codes.append(tracked.send("wandb", "run"))
+        codes.append(tracked.send("wandb", "run"))
         wandb.teardown()
-        return first, second
+        return codes
 
     launch("wandb", overrides=["train.steps=2"])
-    assert values_of([in_a_process(twice)]) == [(1, 0)]
+    assert values_of([in_a_process(thrice)]) == [[1, 1, 0]]
     (found,) = written()
     assert found.curves() == curves("run")
 
