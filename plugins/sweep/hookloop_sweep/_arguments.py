@@ -8,7 +8,7 @@ import attrs
 
 from hookloop import ConfigError
 
-_HYDRAS = re.compile(r"(choice|range|interval|tag|glob|int|float|sort|shuffle)\(.*\)")
+_HYDRAS = re.compile(r"(choice|range|interval|tag|glob)\(.*\)")
 _PLAIN = re.compile(r"(?:\$\{[^{}]*\}|[^,])*")
 _YAML_TOKEN = re.compile(
     r"""\$\{[^{}]*\}                        # a variable

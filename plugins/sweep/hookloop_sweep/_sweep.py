@@ -29,6 +29,7 @@ from hookloop_sweep._space import Space
 logger = logging.getLogger("hookloop.sweep")
 
 _BEST, _TABLE, _PAGE = "best.yaml", "results.csv", "report.html"
+_RANGE = "'sweep.options={optimizer.lr: {low: 1e-4, high: 1e-2, log: true}}'"
 
 
 def run_sweep(args: argparse.Namespace) -> int:
@@ -70,12 +71,17 @@ def run_sweep(args: argparse.Namespace) -> int:
 def _outline(config: str, overrides: Sequence[str]) -> Outline:
     arguments = Arguments.read(overrides)
     template = ConfigTemplate(config, sections=["sweep"])
-    options = template.section("sweep", SweepOptions, arguments.section)
+    try:
+        options = template.section("sweep", SweepOptions, arguments.section)
+    except ConfigError as error:
+        if "'low' is required" in str(error):  # A nested key has been taken for a range.
+            error.add_note(f"The keys under sweep.options have dots, as in {_RANGE}.")
+        raise
     from_file = {key: each for key, each in options.options.items() if key not in arguments.fixed}
     if not from_file and not arguments.varied:
         raise ConfigError(
-            "there is nothing to vary. List values, as in optimizer.lr=1e-4,3e-4, or give the "
-            "config a `sweep` section with `options`."
+            "there is nothing to vary. List values, as in optimizer.lr=1e-4,3e-4, or give "
+            f"ranges in the config's `sweep` section, or as in {_RANGE}."
         )
     configs = Configs(template, arguments.fixed)
     space = Space({**from_file, **arguments.varied}, lambda each: configs.resolve(each).config)

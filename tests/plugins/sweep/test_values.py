@@ -157,6 +157,7 @@ def test_a_mistake_on_the_command_line_is_found_before_anything_is_written(
         ("task.x: {min: 0, max: 1}", "unknown option 'min'"),
         ("task.n: {low: 0, high: 4, step: 0.5}", "its step must be one too"),
         ("task.n: {low: 11, high: 14}", "13 will not do"),
+        ("task: {x: [1, 2]}", "The keys under sweep.options have dots"),
         ("task.x: []", "task.x has no values"),
         ("run.seed: {low: 0, high: 1e9}", "the most is 10,000"),
     ],
