@@ -1,5 +1,7 @@
 """The files of a run folder that are no checkpoints: metrics, TensorBoard, telemetry and so on."""
 
+from __future__ import annotations
+
 import json
 import logging
 import os
@@ -7,14 +9,16 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hookloop import Run
 from hookloop.kit import atomic_replace
 from hookloop_checkpoint._format import CheckpointError
 from hookloop_checkpoint._remote.client import Client, in_parallel
 from hookloop_checkpoint._remote.parts import Downloader, checksum_of, upload_file
 from hookloop_checkpoint._remote.records import Files, RunManifest, StoredFile
+
+if TYPE_CHECKING:  # It imports torch, which listing checkpoints does without.
+    from hookloop import Run
 
 logger = logging.getLogger("hookloop.checkpoint")
 
