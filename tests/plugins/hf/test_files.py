@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from hookloop import ConfigError
-from hookloop_hf._jsonl import JsonLinesFile
+from hookloop_hf._data.jsonl import JsonLinesFile
 from support import plugin
 
 GOOD = b'{"text": "fine"}\n'

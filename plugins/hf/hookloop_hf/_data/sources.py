@@ -11,8 +11,8 @@ from pathlib import Path
 import attrs
 import numpy as np
 
-from hookloop_hf._encoder import SampleEncoder, TokenizedSample
-from hookloop_hf._jsonl import JsonLinesFile
+from hookloop_hf._data.jsonl import JsonLinesFile
+from hookloop_hf._tokens.encoder import SampleEncoder, TokenizedSample
 
 
 def find_files(patterns: Iterable[Path]) -> list[Path]:

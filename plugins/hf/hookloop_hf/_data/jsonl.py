@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from hookloop import ConfigError
-from hookloop_hf._records import LineError, Record, parse
+from hookloop_hf._data.forms import parse
+from hookloop_hf._tokens.records import LineError, Record
 
 T = TypeVar("T")
 

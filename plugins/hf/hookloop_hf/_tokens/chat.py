@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from hookloop_hf._records import Chat, LineError
+from hookloop_hf._tokens.records import Chat, LineError
 
 _STAND_IN = "\ue000turn\ue000"
 

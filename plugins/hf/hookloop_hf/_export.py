@@ -9,8 +9,10 @@ import attrs
 
 from hookloop import ConfigError
 from hookloop.kit import read_config
-from hookloop_hf._lora import Lora
-from hookloop_hf._pretrained import Pretrained, load_model, load_tokenizer, save, whole_weights
+from hookloop_hf._model.loading import load_model, load_tokenizer
+from hookloop_hf._model.lora import Lora
+from hookloop_hf._model.options import Pretrained
+from hookloop_hf._model.saving import save, whole_weights
 
 
 def export_hf(argv: list[str]) -> int | None:

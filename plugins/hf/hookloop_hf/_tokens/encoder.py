@@ -6,10 +6,13 @@ from typing import Any
 
 import attrs
 
-from hookloop_hf._chat import ChatTemplate, common_prefix_length
-from hookloop_hf._records import Chat, Completion, LineError, Record
+from hookloop import ConfigError
+from hookloop_hf._model.options import Pretrained
+from hookloop_hf._tokens.chat import ChatTemplate, common_prefix_length
+from hookloop_hf._tokens.records import Chat, Completion, LineError, Record
 
 NO_LABEL = -100
+_DEFAULT_LENGTH = 1024
 
 
 @attrs.frozen
@@ -42,10 +45,14 @@ class SampleEncoder:
         usable = (tokenizer.pad_token_id, *self._eos, 0)
         self.pad_id: int = next(i for i in usable if i is not None and i < vocab_size)
 
-    def check(self, record: Record) -> None:
-        """All that can be checked without the cost of tokenizing."""
+    def check(self, record: Record) -> list[str]:
+        """All that can be checked without the cost of tokenizing.
+
+        It returns a sentence for each kind of thing that would not reach the tokens, with the fix.
+        """
         if isinstance(record, Chat):
             self._template.check(record)
+        return []
 
     def encode(self, record: Record) -> TokenizedSample:
         ids, labels = self._chat(record) if isinstance(record, Chat) else self._completion(record)
@@ -94,3 +101,14 @@ class SampleEncoder:
 
     def _tokenize(self, text: str, **options: bool) -> Any:
         return self._tokenizer(text, add_special_tokens=False, verbose=False, **options)
+
+
+def build_encoder(
+    options: Pretrained, config: Any, tokenizer: Any, max_length: int | None
+) -> SampleEncoder:
+    context = getattr(config, "max_position_embeddings", None) or 0
+    length = max_length or _DEFAULT_LENGTH
+    if max_length and 0 < context < length:
+        raise ConfigError(f"task.max_length: the model takes {context} tokens. Lower it.")
+    length = context if 0 < context < length else length
+    return SampleEncoder(tokenizer, length, config.vocab_size)

@@ -6,7 +6,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from hookloop_hf._encoder import NO_LABEL, TokenizedSample
+from hookloop_hf._tokens.encoder import NO_LABEL, TokenizedSample
 
 
 class Batch(TypedDict):

@@ -1,0 +1,1 @@
+"""Reads the sources: their files, the forms of their samples, and their mix."""

@@ -1,0 +1,1 @@
+"""Loads a pretrained model, adapts it, and writes it back."""

@@ -1,0 +1,98 @@
+"""Reads a model and its tokenizer.
+
+transformers takes seconds to import, so that waits until there is something to load.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from hookloop import ConfigError
+from hookloop_hf._model.lora import adapt
+from hookloop_hf._model.options import Pretrained
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def load_config(options: Pretrained) -> Any:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    config = _load("AutoConfig", options, **options.model_options).get_text_config()
+    # transformers loads these as causal models too, and their loss then falls to 0 by copying.
+    masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if masked and not (config.is_encoder_decoder or getattr(config, "is_decoder", False)):
+        raise ConfigError(
+            f"task.model: {options.model} is an encoder, which sees the tokens that it should "
+            "predict. Choose a causal model, or set task.model_options.is_decoder to true."
+        )
+    return config
+
+
+def load_tokenizer(options: Pretrained) -> Any:
+    tokenizer = _load("AutoTokenizer", options)
+    # Without its files, transformers makes up a tokenizer that has special tokens only.
+    if len(tokenizer) <= len(tokenizer.get_added_vocab()):
+        raise ConfigError(f"task.model: {options.model} has no tokenizer. Save one beside it.")
+    if options.chat_template is not None:
+        try:
+            tokenizer.chat_template = Path(options.chat_template).read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise ConfigError(f"task.chat_template cannot be read as UTF-8: {error}") from None
+    return tokenizer
+
+
+def load_model(options: Pretrained) -> nn.Module:
+    # With kernels from the hub, transformers would change to them at the first validation, and
+    # would fail there on a device type that it does not know.
+    keywords = {"use_kernels": False} | options.model_options | {"dtype": _DTYPES[options.dtype]}
+    with progress_bars(shown=sys.stderr.isatty()):
+        loaded = _load("AutoModelForCausalLM", options, output_loading_info=True, **keywords)
+    model: nn.Module = loaded[0]
+    missing = loaded[1]["missing_keys"]
+    if options.lora is None:
+        return model
+    if made_up := [name for name, _ in model.named_parameters() if name in missing]:
+        raise ConfigError(
+            f"task.model: {options.model} lacks {made_up[0]}. It would be random, and another each "
+            "time that the adapters are loaded. Choose another model, or leave out task.lora."
+        )
+    return adapt(model, options.lora, options.revision)
+
+
+def _load(loader: str, options: Pretrained, **keywords: Any) -> Any:
+    import transformers
+
+    folder = Path(options.model)
+    try:
+        return getattr(transformers, loader).from_pretrained(
+            # An adapter names its base, and must find it from any working directory.
+            str(folder.absolute() if folder.is_dir() else options.model),
+            revision=options.revision,
+            trust_remote_code=options.trust_remote_code,
+            **keywords,
+        )
+    except Exception as error:  # each format's reader has its own for a damaged file
+        text = str(error).strip().partition("\nModel type should be one of")[0]
+        reason = f"{type(error).__name__}: {text}"
+        raise ConfigError(f"task.model: {options.model} cannot be loaded. {reason}") from error
+
+
+@contextmanager
+def progress_bars(*, shown: bool) -> Iterator[None]:
+    """transformers draws its bars into logs too, and across the loop's own."""
+    import transformers
+
+    switch: Any = transformers.utils.logging
+    hidden = not shown and switch.is_progress_bar_enabled()
+    if hidden:
+        switch.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if hidden:
+            switch.enable_progress_bar()

@@ -1,0 +1,48 @@
+"""The options that make the model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import attrs
+
+from hookloop_hf._model.lora import Lora
+
+
+def _check_model(_task: object, _field: object, model: str | Path) -> None:
+    if Path(model).is_absolute() and not Path(model, "config.json").is_file():
+        raise ValueError(
+            f"{model} is no folder with a config.json. Name one that save_pretrained wrote. An "
+            "adapter must be merged first, by `hookloop export-hf --merge`."
+        )
+
+
+def _check_template(_task: object, _field: object, path: Path | None) -> None:
+    if path is not None and not Path(path).is_file():
+        raise ValueError(f"{path} is no file. Name one that holds a Jinja template.")
+
+
+def _check_model_options(_task: object, _field: object, options: Mapping[str, Any]) -> None:
+    for name in ("revision", "trust_remote_code", "dtype", "torch_dtype"):
+        if name in options:
+            raise ValueError(f"set task.{name.removeprefix('torch_')} in place of '{name}'.")
+
+
+@attrs.define(kw_only=True, eq=False)
+class Pretrained:
+    """The options that make the model, which are all that an export needs."""
+
+    model: str | Path = attrs.field(validator=_check_model)
+    """A name on the Hugging Face hub, or a folder, with the model and its tokenizer."""
+    revision: str | None = None
+    """The branch, tag or commit on the hub. Default: `main`."""
+    trust_remote_code: bool = attrs.field(default=False, metadata={"maths": False})
+    """Run the Python code that comes with the model."""
+    dtype: Literal["fp32", "bf16"] = "fp32"
+    """The type of the model's weights. bf16 suits a frozen base, whose adapters stay in fp32."""
+    model_options: dict[str, Any] = attrs.field(factory=dict, validator=_check_model_options)
+    """Further keywords for `from_pretrained`, as in `{attn_implementation: eager}`."""
+    lora: Lora | None = None
+    """Train adapters, as in `{r: 16}`, or `{}` for the defaults. Unset, every weight trains."""
+    chat_template: Path | None = attrs.field(default=None, validator=_check_template)
+    """A Jinja file that replaces the tokenizer's chat template, in the result too."""

@@ -1,0 +1,1 @@
+"""Turns a sample into tokens, and marks those that the loss is on."""
