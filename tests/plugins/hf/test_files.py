@@ -17,7 +17,7 @@ ONE, TWO, THREE, FOUR = (json.dumps({"text": t}, ensure_ascii=False).encode() fo
 
 def index(content):
     Path("data.jsonl").write_bytes(content)
-    return JsonLinesFile(Path("data.jsonl"), check=lambda record: None)
+    return JsonLinesFile(Path("data.jsonl"), check=lambda record, place: None)
 
 
 @pytest.mark.parametrize(
@@ -125,4 +125,4 @@ def test_an_endless_line_is_refused_without_being_read_whole():
         file.write(GOOD + b'{"text": "')
         file.truncate(1 << 30)  # The file is sparse, so it takes no room.
     with pytest.raises(ConfigError, match=r"^data\.jsonl:2: the line is longer than 64 MiB"):
-        JsonLinesFile(Path("data.jsonl"), check=lambda record: None)
+        JsonLinesFile(Path("data.jsonl"), check=lambda record, place: None)

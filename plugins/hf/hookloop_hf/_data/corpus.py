@@ -86,6 +86,10 @@ class Corpus:
             quota = mix.quotas[name]
             share = f", {quota:,} an epoch" if quota != size else ""
             self._notices.info(f"{where}: {size:,} sample{'s' * (size > 1)}{share}")
+            for sentence, (lost, first) in samples.losses.items():
+                self._notices.warn(
+                    f"{where}: in {lost:,} of {size:,} samples, first at {first}: {sentence}"
+                )
             if cut := sum(tokens.truncated for tokens in tried):
                 self._notices.warn(
                     f"{where}: {cut} of {count} samples tried are truncated to {limit:,} tokens "

@@ -29,7 +29,7 @@ _OTHER_FORMATS = {
 class JsonLinesFile:
     """Owns the index of one file: each sample's offset, line number and checksum."""
 
-    def __init__(self, path: Path, check: Callable[[Record], object]) -> None:
+    def __init__(self, path: Path, check: Callable[[Record, str], object]) -> None:
         """Reads the file once, so that a bad line fails now and not hours into the run."""
         self.path = path
         self._offsets, self._numbers, self._sums = array("Q"), array("I"), array("I")
@@ -48,7 +48,7 @@ class JsonLinesFile:
                     )
                 if line := _bare(raw):
                     try:
-                        check(parse(line))
+                        check(parse(line), f"{path}:{number}")
                     except LineError as error:
                         problems.append(f"{path}:{number}: {error}")
                         if len(problems) == _SHOWN:

@@ -13,6 +13,7 @@ import numpy as np
 
 from hookloop_hf._data.jsonl import JsonLinesFile
 from hookloop_hf._tokens.encoder import SampleEncoder, TokenizedSample
+from hookloop_hf._tokens.records import Record
 
 
 def find_files(patterns: Iterable[Path]) -> list[Path]:
@@ -62,8 +63,9 @@ class SourceDataset:
     """The samples of some files, end to end."""
 
     def __init__(self, patterns: Iterable[Path], encoder: SampleEncoder) -> None:
-        self.files = [JsonLinesFile(path, encoder.check) for path in find_files(patterns)]
         self._encoder = encoder
+        self.losses: dict[str, tuple[int, str]] = {}
+        self.files = [JsonLinesFile(path, self._check) for path in find_files(patterns)]
         self._starts = [0, *accumulate(map(len, self.files))]
 
     def __len__(self) -> int:
@@ -72,6 +74,11 @@ class SourceDataset:
     def __getitem__(self, index: int) -> TokenizedSample:
         file, line = _locate(self._starts, index)
         return self.files[file].read(line, self._encoder.encode)
+
+    def _check(self, record: Record, place: str) -> None:
+        for sentence in dict.fromkeys(self._encoder.check(record)):
+            count, first = self.losses.get(sentence, (0, place))
+            self.losses[sentence] = count + 1, first
 
 
 class MixedDataset:

@@ -28,7 +28,16 @@ class Chat:
     tools: Any = None
 
 
-Record: TypeAlias = Completion | Chat
+@attrs.frozen
+class Tokens:
+    """A sample that was tokenized beforehand. No token is to be added to it."""
+
+    ids: list[int]
+    learnt: list[bool]
+    """For each id, whether the loss is on it."""
+
+
+Record: TypeAlias = Completion | Chat | Tokens
 
 
 def text_in(found: dict[str, Any], key: str) -> str:
