@@ -128,7 +128,7 @@ from hookloop_checkpoint import Checkpoint
 
 def fsync(descriptor):
     if threading.current_thread() is not threading.main_thread():
-        print("stuck", flush=True)
+        os.write(1, b"stuck\\n")  # print would hold a lock that the interpreter wants as it exits.
         threading.Event().wait()
 
 os.fsync = fsync
