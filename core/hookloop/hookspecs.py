@@ -70,6 +70,7 @@ def build_dataset(run: Run, split: str) -> Any:
     batches. For "val" and "test" it may be a dict of these; the splits are then `val/NAME`,
     and `val/loss` is the mean over all of them, unless a task or plugin supplies that name.
     Data with a `set_epoch` method gets the number of each training epoch, and 0 in an evaluation.
+    For `train.micro_batch_tokens`, a dataset has `sample_lengths(indices)`, a number for each.
     `hookloop.predict` asks for "train" and then "predict", and nothing else asks for that split.
     """
 

@@ -24,6 +24,11 @@ def _size(_options: object, _field: object, value: object) -> None:
         raise ValueError(f"must be 1 or more, not {value}.")
 
 
+def _not_beside_auto(options: Any, _field: object, value: object) -> None:
+    if value is not None and options.micro_batch_size == "auto":
+        raise ValueError("'micro_batch_size: auto' sizes the batches too. Choose one of the two.")
+
+
 def _interval(_options: object, _field: object, value: object) -> None:
     if isinstance(value, int) and value < 1:
         raise ValueError(
@@ -73,6 +78,10 @@ class TrainOptions:
         default=None, validator=_size, metadata=_NO_MATHS
     )
     """Samples in one forward pass, or `auto` to shrink them as memory demands. Default: all."""
+    micro_batch_tokens: int | None = attrs.field(
+        default=None, validator=[_size, _not_beside_auto], metadata=_NO_MATHS
+    )
+    """The most tokens in one forward pass, padding included, for data with `sample_lengths`."""
     accumulate: int = attrs.field(default=1, validator=ge(1))
     """Batches in one step, for a loader of your own only."""
     shuffle: bool = True

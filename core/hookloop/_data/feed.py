@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from hookloop._data.by_tokens import ByTokens
 from hookloop._data.checks import DataChecks
 from hookloop._data.counting import Before, Count
 from hookloop._data.hidden_state import HiddenState
@@ -92,6 +93,10 @@ class Feed:
         # The places in the first count have been applied by `fetch`.
         size = (before and before.count(data)) or (size and size._replace(places=None))
         return (self._latest.samples, None) if size is None else (size.samples, size)
+
+    def first_number(self, step: int) -> int:
+        """The number of the first batch of an evaluation's step, which no earlier batch has had."""
+        return step * self.source.batching.batch_size if isinstance(self.source, ByTokens) else step
 
     def begin_step(self, epoch: int) -> None:
         self._latest = self._following = None

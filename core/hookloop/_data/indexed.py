@@ -21,6 +21,7 @@ from hookloop._data.workers import in_workers, iterate
 logger = logging.getLogger("hookloop")
 
 T = TypeVar("T")
+AnyOrder = Order | SampledOrder
 _Request = tuple[int, list[int]]
 
 
@@ -139,19 +140,20 @@ class Indexed:
         return self.batching.steps_for(self._samples_left(cursor), self.batching.steps_done())
 
     def passes(self, cursor: Cursor) -> tuple[int, int]:
-        batching = self.batching
-        samples = min(batching.size_at(batching.steps_done()), self._samples_left(cursor))
+        batching, samples = self.batching, self._samples_in_step(cursor)
         shares = batching.share(samples), batching.share(samples, rank=0)
         mine, most = (math.ceil(len(share) / batching.batch_size) for share in shares)
         return mine, most
 
     def largest_batch(self, cursor: Cursor) -> int:
-        batching = self.batching
-        samples = min(batching.size_at(batching.steps_done()), self._samples_left(cursor))
+        batching, samples = self.batching, self._samples_in_step(cursor)
         return min(batching.batch_size, len(batching.share(samples, rank=0)))
 
     def resize(self, batch_size: int) -> None:
         self.batching = self.batching.shrunk_to(batch_size)
+
+    def _samples_in_step(self, cursor: Cursor) -> int:
+        return min(self.batching.size_at(self.batching.steps_done()), self._samples_left(cursor))
 
     def _samples_left(self, cursor: Cursor) -> int:
         return self._length - int(cursor.get("sample", 0))
@@ -210,18 +212,30 @@ class Indexed:
     def _plan(
         self, epoch: int, cursor: Cursor
     ) -> Iterator[tuple[_Request, tuple[bool, bool, Cursor]]]:
-        """A rank with no share of a step gets one batch of no samples, to keep its place by."""
-        batching, length = self.batching, self._length
-        key = batching.seed_at(epoch) if batching.shuffle else None
-        order = Order(length, key) if self.sampled is None else SampledOrder(self.sampled)
+        batching, length, order = self.batching, self._length, self._order_of(epoch)
         done = cursor.get("sample", 0)
         countdown = reversed(range(self.steps_left(cursor)))
         for step, steps_after in enumerate(countdown, batching.steps_done()):
             samples = min(batching.size_at(step), length - done)
-            share = batching.share(samples)
-            first, end, done = done + share.start, done + share.stop, done + samples
+            batches, done = self._cut(order, done, samples), done + samples
             after = {"sample": done} if steps_after else {}
-            for start in range(first, end, batching.batch_size) or [first]:
-                stop = min(start + batching.batch_size, end)
-                request = batching.seed_at(epoch, start), order.between(start, stop)
-                yield request, (stop == end, stop == end and not steps_after, after)
+            for number, (start, indices) in enumerate(batches, 1):
+                request, ends_step = (
+                    (batching.seed_at(epoch, start), indices),
+                    number == len(batches),
+                )
+                yield request, (ends_step, ends_step and not steps_after, after)
+
+    def _order_of(self, epoch: int) -> AnyOrder:
+        key = self.batching.seed_at(epoch) if self.batching.shuffle else None
+        return Order(self._length, key) if self.sampled is None else SampledOrder(self.sampled)
+
+    def _cut(self, order: AnyOrder, first: int, samples: int) -> list[tuple[int, list[int]]]:
+        """This rank's batches of a step, each as its first sample's place and its indices.
+
+        A rank with no share of the step gets one batch of no samples, to keep its place by.
+        """
+        share, size = self.batching.share(samples), self.batching.batch_size
+        first, end = first + share.start, first + share.stop
+        starts = range(first, end, size) or [first]
+        return [(start, order.between(start, min(start + size, end))) for start in starts]

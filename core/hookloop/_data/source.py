@@ -41,6 +41,8 @@ class Batching:
     step_size: int
     """Over all ranks."""
     batch_size: int
+    batch_tokens: int | None = None
+    """What a batch's samples times its longest one's length may come to."""
     may_shrink: bool = False
     """Whether `batch_size` is only where the search for a size that fits begins."""
     ramp: Ramp | None = None

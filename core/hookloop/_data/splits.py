@@ -17,6 +17,7 @@ from torch.utils.data import (
 from hookloop._config.problems import ConfigError
 from hookloop._config.schema import Config
 from hookloop._data import nested
+from hookloop._data.by_tokens import ByTokens
 from hookloop._data.capped import CappedLoader, capped
 from hookloop._data.contents import Contents
 from hookloop._data.indexed import Indexed
@@ -59,6 +60,7 @@ def build_sources(
         seed=config.run.seed,
         step_size=eval_size * topology.data_size,
         batch_size=eval_size,
+        batch_tokens=None if config.eval.batch_size else train.micro_batch_tokens,
         workers=train.workers,
         may_shrink=train.micro_batch_size == "auto",
         pin_memory=pin_memory,
@@ -69,6 +71,7 @@ def build_sources(
         evaluation,
         step_size=train.batch_size,
         batch_size=batch_size,
+        batch_tokens=train.micro_batch_tokens,
         ramp=ramp,
         accumulate=train.accumulate,
         shuffle=train.shuffle,
@@ -121,6 +124,8 @@ def _check_rollouts(config: Config, *, has_dataset: bool, has_sampler: bool) -> 
         )
     if config.train.epochs is not None and config.train.steps is None:
         raise ConfigError("rollouts have no epochs. Set train.steps instead of train.epochs.")
+    if config.train.micro_batch_tokens is not None:
+        raise _no_lengths("train")
     if config.train.accumulate > 1:
         raise ConfigError("train.accumulate is for a loader. For rollouts, set micro_batch_size.")
     if config.eval.every == "epoch":
@@ -142,6 +147,11 @@ def _source(hooks: Hooks, dataset: Any, batching: Batching, stateful: Collection
     loader = hooks.build_loader(split=split, dataset=dataset)
     is_stream = isinstance(dataset, IterableDataset)
     is_indexable = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+    lengths_of = (
+        None if loader is not None or is_stream else getattr(dataset, "sample_lengths", None)
+    )
+    if batching.batch_tokens is not None and not (is_indexable and lengths_of):
+        raise _no_lengths(split)
     if loader is None and not isinstance(dataset, DataLoader) and (is_stream or is_indexable):
         if batching.accumulate > 1:
             raise ConfigError(
@@ -151,6 +161,8 @@ def _source(hooks: Hooks, dataset: Any, batching: Batching, stateful: Collection
         collate = hooks.build_collate(split=split) or nested.collate
         contents = Contents({"dataset": dataset, "collate": collate}, stateful)
         dataset = capped(dataset, batching)
+        if batching.batch_tokens is not None and lengths_of:
+            return ByTokens(dataset, collate, batching, contents, lengths_of)
         if not is_stream:
             return Indexed(dataset, collate, batching, contents)
         if batching.size_at(0) < (ranks := batching.world_size):
@@ -194,6 +206,14 @@ def _source(hooks: Hooks, dataset: Any, batching: Batching, stateful: Collection
         _warn_of_sampler(split, loader, batching.world_size)
     kind = Loader if batching.max_samples is None else CappedLoader
     return kind(loader, batching, Contents({"loader": loader}, stateful))
+
+
+def _no_lengths(split: str) -> ConfigError:
+    other = "train.micro_batch_size instead" if split == "train" else "eval.batch_size"
+    return ConfigError(
+        f"train.micro_batch_tokens needs the lengths of the '{split}' samples. Give hookloop an "
+        f"indexable dataset with a method sample_lengths(indices), or set {other}."
+    )
 
 
 def _warn_of_sampler(split: str, loader: Any, ranks: int) -> None:

@@ -103,10 +103,10 @@ class Evaluator:
         return [split for split in self._feeds if split.partition("/")[0] == kind]
 
     def _score(self, feed: Feed) -> bool:
-        """Goes through the split, in steps of one batch a rank. False if a pause cut that short."""
+        """Goes through the split, a step at a time. False if a pause cut that short."""
         for number in itertools.count():
             if self._auto_size is None:
-                self._score_step(feed, number)
+                self._score_step(feed, feed.first_number(number))
             else:
                 self._auto_size.fit_evaluation(feed, number, self._score_step)
             self._metrics.commit()

@@ -96,7 +96,7 @@ class Predictor:
     def _step(self) -> None:
         feed = self._feed
         if self._auto_size is None:
-            mine = self._items_of_step(feed, self._steps)
+            mine = self._items_of_step(feed, feed.first_number(self._steps))
         else:
             mine = self._auto_size.fit_evaluation(feed, self._steps, self._items_of_step)
         feed.finish_step()

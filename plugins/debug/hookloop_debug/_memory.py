@@ -70,6 +70,10 @@ def _advice(run: Run, phase: str, samples: int | None) -> tuple[dict[str, int], 
     if samples == 1:
         options = "train.activation_checkpointing, train.precision=bf16 or train.strategy=fsdp"
         return {}, f"One sample is too much. Try shorter samples, {options}."
+    tokens = run.config.train.micro_batch_tokens
+    if tokens and not (phase == "evaluation" and run.config.eval.batch_size):
+        half = (tokens + 1) // 2
+        return {"train.micro_batch_tokens": half}, f"Try train.micro_batch_tokens={half}."
     option = "eval.batch_size" if phase == "evaluation" else "train.micro_batch_size"
     half = (samples + 1) // 2
     loader = "" if run.batch_indices is not None else ", or that size in a loader of your own"
