@@ -1,19 +1,20 @@
 """The task: the hooks that join the sources and the model to the loop."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 import attrs
 import torch
 from attrs.validators import ge, optional
 from torch import nn
-from torch.nn import functional
 
 from hookloop import ConfigError, Mean, Run, hookimpl
 from hookloop_hf._data.corpus import Corpus, check_sources
 from hookloop_hf._data.sources import MixedDataset, Source
-from hookloop_hf._forward.batches import Batch, collate
+from hookloop_hf._forward.batches import Batch, collate, has_its_own_mask
+from hookloop_hf._forward.probe import choose_scorer
+from hookloop_hf._forward.scorer import Scorer
 from hookloop_hf._model.loading import load_config, load_model, load_tokenizer
 from hookloop_hf._model.options import Pretrained
 from hookloop_hf._model.saving import write_result
@@ -30,7 +31,13 @@ class CausalLM(Pretrained):
     max_length: int | None = attrs.field(default=None, validator=optional(ge(2)))
     """A sample's tokens beyond this many are cut off. Default: 1024, or the model's context if
     that is shorter."""
+    plain_forward: bool = attrs.field(default=False, metadata={"maths": False})
+    """Give the model each batch padded and masked, and have it compute all logits. It is slower,
+    and is for code that hooks into the model and expects that."""
 
+    _scorer: Scorer = attrs.field(init=False, repr=False)
+    _began_plain: bool = attrs.field(init=False, repr=False, default=False)
+    _trusts_lengths: bool | None = attrs.field(init=False, repr=False, default=None)
     _aux_loss_weight: float = attrs.field(init=False, repr=False)
     _tokenizer: Any = attrs.field(init=False, repr=False)
     _encoder: SampleEncoder = attrs.field(init=False, repr=False)
@@ -60,22 +67,35 @@ class CausalLM(Pretrained):
             )
         return model
 
+    @hookimpl(wrapper=True)
+    def parallelize(self, run: Run, model: nn.Module) -> Generator[None, nn.Module, nn.Module]:
+        """The model is first on its device here, and has the same weights in every launch."""
+        wrapped = yield
+        if not self.plain_forward:
+            options = run.config.train
+            self._scorer = (
+                choose_scorer(
+                    model,
+                    wrapped,
+                    run.device,
+                    precision=options.precision,
+                    compiles=bool(options.compile),
+                    has_aux_loss=bool(self._aux_loss_weight),
+                )
+                or self._scorer
+            )
+        return wrapped
+
     @hookimpl
     def compute_loss(self, run: Run, model: nn.Module, batch: Batch) -> dict[str, Mean]:
-        output = model(
-            input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False
-        )
         # Not the model's own loss, which is one mean, and takes a softmax of prompts and padding.
-        scored, counts = batch["scored"], batch["counts"]
-        logits = output.logits.flatten(0, 1).index_select(0, scored - 1).float()
-        labels = batch["labels"].flatten()[scored]
-        losses = functional.cross_entropy(logits, labels, reduction="none")
-        loss = losses.sum() / max(1, len(losses))
+        total, losses, output = self._scorer.score(model, batch, trusts_lengths=self._trusts(batch))
+        loss, counts = total / max(1, len(losses)), batch["counts"]
         if self._aux_loss_weight and run.split == "train":  # it is no part of a perplexity
             loss = loss + self._aux_loss_weight * output.aux_loss
 
         result = {"loss": Mean(loss, len(losses))}
-        parts = losses.detach().split([count["targets"] for count in counts.values()])
+        parts = losses.split([count["targets"] for count in counts.values()])
         for source, part in zip(counts, parts, strict=True):
             result[f"{source}/loss"] = Mean(part.mean(), len(part))
         _count(run, counts)
@@ -114,10 +134,20 @@ class CausalLM(Pretrained):
         return str(self._tokenizer.decode(ids))
 
     def state_dict(self) -> dict[str, Any]:
-        return self._corpus.state_dict()
+        return {**self._corpus.state_dict(), "began_plain": self._began_plain}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._corpus.load_state_dict(state)
+        # Version 0.1 had only the plain forward pass, and dropout's draws follow a pass's shape.
+        self._began_plain = state.get("began_plain", True)
+        if self._began_plain:
+            self._scorer = Scorer(self._scorer.config)
+
+    def _trusts(self, batch: Batch) -> bool:
+        """To look at a batch is to wait for its device, so there the first stands for them all."""
+        if batch["input_ids"].is_cpu or self._trusts_lengths is None:
+            self._trusts_lengths = has_its_own_mask(batch)
+        return self._trusts_lengths
 
     def _prepare(self, run: Run) -> None:
         if run.config.train.meta_init:
@@ -125,6 +155,7 @@ class CausalLM(Pretrained):
         self._notices = Notices(run.rank == 0)
         config = load_config(self)
         self._aux_loss_weight = _aux_loss_weight_of(config)
+        self._scorer, self._began_plain, self._trusts_lengths = Scorer(config), False, None
         self._tokenizer = load_tokenizer(self)
         self._encoder = build_encoder(self, config, self._tokenizer, self.max_length)
         self._corpus = Corpus(self.sources, self._encoder, run.config.run.seed, self._notices)

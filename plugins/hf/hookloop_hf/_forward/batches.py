@@ -19,6 +19,8 @@ class Batch(TypedDict):
     """The flat positions of the labels, source by source in the order of `counts`."""
     counts: dict[str, dict[str, int]]
     """For each source in the batch: its samples, tokens, targets, truncated and no_target."""
+    lengths: tuple[tuple[int, ...], ...]
+    """For each row, the lengths of the sequences in it. Only packed text has more than one."""
 
 
 def collate(samples: list[tuple[str, TokenizedSample]], pad_id: int) -> Batch:
@@ -47,4 +49,12 @@ def collate(samples: list[tuple[str, TokenizedSample]], pad_id: int) -> Batch:
         labels=padded([tokens.labels for _, tokens in samples], NO_LABEL),
         scored=torch.tensor([at for places in scored.values() for at in places], dtype=torch.long),
         counts={source: dict(found) for source, found in counts.items()},
+        lengths=tuple((len(tokens.ids),) for _, tokens in samples),
     )
+
+
+def has_its_own_mask(batch: Batch) -> bool:
+    """False if a plugin has changed the mask, or has made the batch. It waits for the device."""
+    mask, lengths = batch["attention_mask"].cpu(), batch.get("lengths", ())
+    ends = torch.tensor([sum(row) for row in lengths]).reshape(-1, 1)
+    return torch.equal(mask.bool(), torch.arange(mask.shape[1]) < ends)
