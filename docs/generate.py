@@ -52,6 +52,8 @@ def type_name(kind: Any) -> str:
     origin, args = get_origin(kind), get_args(kind)
     if origin in (typing.Union, types.UnionType):
         return " or ".join(type_name(arg) for arg in args if arg is not types.NoneType)
+    if origin is abc.Callable:
+        return "a Python callable"
     if origin is Literal:
         return ", ".join(f"`{arg}`" for arg in args)
     if isinstance(kind, enum.EnumType):
@@ -212,6 +214,7 @@ def api() -> Iterator[str]:
     yield from function_entry(hookloop.freeze, "hookloop.")
     yield from ("### `hookloop.Constructor`", str(inspect.getdoc(hookloop.Constructor)))
     yield from function_entry(hookloop.Constructor.build, "constructor.")
+    yield from ("### `hookloop.Function`", str(inspect.getdoc(hookloop.Function)))
     yield from class_entry(hookloop.ConfigTemplate, "hookloop.")
     yield from ("### `hookloop.RawValue`", str(inspect.getdoc(hookloop.RawValue)))
     yield from ("### `hookloop.ConfigError`", str(inspect.getdoc(hookloop.ConfigError)))

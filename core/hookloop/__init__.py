@@ -20,11 +20,13 @@ if TYPE_CHECKING:
     from hookloop._metrics.mean import Mean, add_to_loss
     from hookloop._model.freezing import freeze
     from hookloop._plugins.constructor import Constructor
+    from hookloop._plugins.function import Function
 
 __all__ = [
     "ConfigError",
     "ConfigTemplate",
     "Constructor",
+    "Function",
     "Mean",
     "RawValue",
     "Run",
@@ -47,6 +49,7 @@ _HOMES = {
     "ConfigTemplate": "_launch.template",
     "RawValue": "_config.raw",
     "Constructor": "_plugins.constructor",
+    "Function": "_plugins.function",
     "Mean": "_metrics.mean",
     "add_to_loss": "_metrics.mean",
     "freeze": "_model.freezing",
