@@ -98,6 +98,9 @@ def review_changes(
     old = {**_comparable(saved["config"]), **saved["maths"]}
     new = {**_comparable(recipe.config.to_dict()), **maths}
     counted = {*maths, *saved["maths"], *(maths_of(recipe, with_defaults=True).keys() & old)}
+    for plugin in recipe.registry.plugins:  # `maths` has a nested section whole, defaults and all
+        if plugin.declared is not None:
+            counted -= _gained(old, new) & {*_at_default(plugin.instance, plugin.declared.key)}
     refused = {key for key in counted if old.get(key, ...) != new.get(key, ...)}
     for key in _LENGTHS:
         if new[key] is not None and (old.get(key) is None or new[key] < old[key]):
@@ -120,8 +123,27 @@ def review_changes(
     logger.info("%s", "\n".join(lines))
 
 
+def _at_default(value: object, key: str) -> Iterator[str]:
+    """The keys of the options under `value` that have their defaults, however deeply nested."""
+    if isinstance(value, Mapping):
+        for name, entry in value.items():
+            yield from _at_default(entry, f"{key}.{name}")
+    elif attrs.has(type(value)):
+        fields = option_fields(type(value))
+        given, defaults = _maths_options(type(value), plain_options(value))
+        for name in given:
+            if given[name] == defaults.get(name, ...):
+                yield f"{key}.{name}"
+            yield from _at_default(getattr(value, fields[name].name), f"{key}.{name}")
+
+
+def _gained(old: Mapping[str, Any], new: Mapping[str, Any]) -> set[str]:
+    """The options that the checkpoint lacks, in the sections that it has."""
+    sections = {key.rpartition(".")[0] for key in old}
+    return {key for key in new.keys() - old.keys() if key.rpartition(".")[0] in sections}
+
+
 def _added_by_upgrade(old: Mapping[str, Any], new: Mapping[str, Any], tree: Node) -> set[str]:
     """The options that a section has gained since the checkpoint, unless the config sets them."""
-    sections = {key.rpartition(".")[0] for key in old}
-    gained = (key for key in new.keys() - old.keys() if key.rpartition(".")[0] in sections)
+    gained = _gained(old, new)
     return {key for key in gained if functools.reduce(Node.child, key.split("."), tree).is_null}
