@@ -70,7 +70,7 @@ def test_a_plain_template_from_a_file(marked):
         "{% if add_generation_prompt %}assistant:{% endif %}"
     )
     found = marked({"messages": TALK}, chat_template="plain.jinja")
-    assert found == "user: one\nassistant:[ fox\n]user: fox\nassistant:[ dog\n]"
+    assert found == "user: one\nassistant:[ fox\n]user: fox\nassistant:[ dog\n</s>]"
     saved = transformers.AutoTokenizer.from_pretrained("runs/run/hf")
     assert saved.apply_chat_template(TALK[:1], tokenize=False) == "user: one\n"
 

@@ -1,6 +1,7 @@
 """Turns a record into tokens, and marks those that the loss is on."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -8,8 +9,10 @@ import attrs
 
 from hookloop import ConfigError
 from hookloop_hf._model.options import Pretrained
-from hookloop_hf._tokens.chat import ChatTemplate, common_prefix_length
-from hookloop_hf._tokens.records import Chat, Completion, LineError, Record
+from hookloop_hf._tokens.chat import ChatTemplate
+from hookloop_hf._tokens.records import Chat, Completion, LineError, Record, Tokens
+from hookloop_hf._tokens.stops import Stops, base_stop_ids
+from hookloop_hf._tokens.turns import common_prefix_length
 
 NO_LABEL = -100
 _DEFAULT_LENGTH = 1024
@@ -21,7 +24,8 @@ class TokenizedSample:
 
     ids: list[int]
     labels: list[int]
-    """As transformers has them: not shifted, and `NO_LABEL` where there is no loss."""
+    """As transformers has them: not shifted, and `NO_LABEL` where there is no loss. A label differs
+    from its id where the model is to stop, but the conversation goes on with another token."""
     truncated: bool
 
     @property
@@ -32,17 +36,27 @@ class TokenizedSample:
 class SampleEncoder:
     """Owns the tokenizer's special tokens and the maximum length, and tokenizes records."""
 
-    def __init__(self, tokenizer: Any, max_length: int, vocab_size: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        max_length: int,
+        vocab_size: int,
+        base_stops: Sequence[int] = (),
+        *,
+        is_adapter: bool = False,
+    ) -> None:
+        """`base_stops` are the ids at which the pretrained model stops generating."""
         self.max_length = max_length
         self._tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer)
         self._vocab_size = vocab_size
-        self._eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        known = [stop for stop in base_stops if stop < min(vocab_size, len(tokenizer))]
+        self._stops = Stops(tokenizer, self._template.finder, known, is_adapter=is_adapter)
         # A BOS token comes first only if the tokenizer puts it there. GPT-2's does not.
         probe = tokenizer("a", return_special_tokens_mask=True)
         self._bos = probe.input_ids[: len(list(takewhile(bool, probe.special_tokens_mask)))]
         # Padding is masked by position, so any id will do, and an EOS that pads is still learnt.
-        usable = (tokenizer.pad_token_id, *self._eos, 0)
+        usable = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
         self.pad_id: int = next(i for i in usable if i is not None and i < vocab_size)
 
     def check(self, record: Record) -> list[str]:
@@ -51,11 +65,24 @@ class SampleEncoder:
         It returns a sentence for each kind of thing that would not reach the tokens, with the fix.
         """
         if isinstance(record, Chat):
-            self._template.check(record)
+            return self._template.check(record) + self._stops.losses
+        if isinstance(record, Completion):
+            return list(self._stops.losses)
+        if max(record.ids) >= self._vocab_size:
+            raise LineError(
+                f'"input_ids" has {max(record.ids)}, but the model has only {self._vocab_size} '
+                "embeddings. Tokenize the samples with this model's tokenizer."
+            )
         return []
 
     def encode(self, record: Record) -> TokenizedSample:
-        ids, labels = self._chat(record) if isinstance(record, Chat) else self._completion(record)
+        if isinstance(record, Tokens):
+            ids = record.ids
+            labels = [i if on else NO_LABEL for i, on in zip(ids, record.learnt, strict=True)]
+        elif isinstance(record, Chat):
+            ids, labels = self._chat(record)
+        else:
+            ids, labels = self._completion(record)
         if not ids:
             raise LineError("the tokenizer makes no tokens of this.")
         if max(ids) >= self._vocab_size:
@@ -70,17 +97,41 @@ class SampleEncoder:
 
     def _completion(self, record: Completion) -> tuple[list[int], list[int]]:
         text = record.prompt + record.completion
-        ids, labels = self._label(text, [(len(record.prompt), len(text))])
+        ids, labels, _ = self._label(text, [(len(record.prompt), len(text))])
         bos = [] if ids[: len(self._bos)] == self._bos else self._bos
-        eos = [] if labels[-1:] == self._eos else self._eos
+        eos = [] if self._stops.eos is None else [self._stops.eos]
+        eos = [] if labels[-1:] == eos else eos
         return bos + ids + eos, [NO_LABEL] * len(bos) + labels + eos
 
     def _chat(self, chat: Chat) -> tuple[list[int], list[int]]:
-        text = self._template.write(chat)  # with whatever BOS and EOS the model expects
-        return self._label(text, [self._template.find(chat, turn, text) for turn in chat.turns])
+        written = self._template.write(chat)  # with whatever BOS and EOS the model expects
+        ids, labels, places = self._label(written.text, [(t.start, t.end) for t in written.turns])
+        for turn, place in zip(written.turns, places, strict=True):
+            self._teach_to_stop(ids, labels, place, after_calls=turn.has_calls)
+        return ids, labels
 
-    def _label(self, text: str, spans: list[tuple[int, int]]) -> tuple[list[int], list[int]]:
-        """Labels the tokens that end within `spans`.
+    def _teach_to_stop(
+        self, ids: list[int], labels: list[int], turn: range, *, after_calls: bool
+    ) -> None:
+        """Makes a stop token the turn's last target. Later turns keep the template's context."""
+        stops, end = self._stops, turn.stop
+        if turn:
+            labels[end - 1] = stops.as_last(ids[end - 1])
+            if labels[end - 1] in stops.ids:
+                return
+        stop = stops.after_turn(after_calls=after_calls)
+        if end < len(ids) and ids[end] in stops.ids:
+            labels[end] = ids[end]
+        elif stop is not None and end == len(ids):
+            ids.append(stop)
+            labels.append(stop)
+        elif stop is not None and labels[end] == NO_LABEL:  # or else the next turn carries it on
+            labels[end] = stop
+
+    def _label(
+        self, text: str, spans: list[tuple[int, int]]
+    ) -> tuple[list[int], list[int], list[range]]:
+        """Labels the tokens that end within `spans`, and says which those of each span are.
 
         The text is tokenized whole. Its parts alone would give other tokens at the joins, such as
         a stray space or a second word-start mark.
@@ -94,10 +145,10 @@ class SampleEncoder:
                 return bisect_right(ends, cut)
             return common_prefix_length(ids, self._tokenize(text[:cut]).input_ids)
 
-        for span in spans:
-            start, stop = map(tokens_before, span)
-            labels[start:stop] = ids[start:stop]
-        return ids, labels
+        places = [range(tokens_before(start), tokens_before(end)) for start, end in spans]
+        for place in places:
+            labels[place.start : place.stop] = ids[place.start : place.stop]
+        return ids, labels, places
 
     def _tokenize(self, text: str, **options: bool) -> Any:
         return self._tokenizer(text, add_special_tokens=False, verbose=False, **options)
@@ -111,4 +162,5 @@ def build_encoder(
     if max_length and 0 < context < length:
         raise ConfigError(f"task.max_length: the model takes {context} tokens. Lower it.")
     length = context if 0 < context < length else length
-    return SampleEncoder(tokenizer, length, config.vocab_size)
+    stops, is_adapter = base_stop_ids(options, config), options.lora is not None
+    return SampleEncoder(tokenizer, length, config.vocab_size, stops, is_adapter=is_adapter)
