@@ -1,15 +1,23 @@
 """All the sources of a run, as one dataset for each split."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import attrs
+import numpy as np
 
 from hookloop import ConfigError
-from hookloop_hf._data.sources import MixedDataset, Source, SourceDataset, find_files
+from hookloop.kit import suggest
+from hookloop_hf._data.forms import record_of
+from hookloop_hf._data.parsing import RowParser
+from hookloop_hf._data.parts import parts_of
+from hookloop_hf._data.samples import Scan, SourceDataset, scan
+from hookloop_hf._data.sources import HELD_OUT, MixedDataset, Source
 from hookloop_hf._notices import Notices
 from hookloop_hf._tokens.encoder import SampleEncoder
+from hookloop_hf._tokens.records import LineError
 
 _SPOT_CHECKED = 64
 
@@ -18,7 +26,7 @@ def check_sources(_task: object, _field: object, sources: Mapping[str, Source]) 
     for name in sources:
         if not re.fullmatch(r"[\w.-]+", name):
             raise ValueError(f"{name!r} will name metrics. Use letters, digits, '_', '.' and '-'.")
-    weights = {name: source.weight for name, source in sources.items() if source.files}
+    weights = {name: source.weight for name, source in sources.items() if source.has("train")}
     if not weights:
         raise ValueError("there is nothing to train on. Write {NAME: {files: train.jsonl}}.")
     if any(weights.values()) and (lacking := [name for name in weights if not weights[name]]):
@@ -34,21 +42,19 @@ class Corpus:
     _seed: int
     _notices: Notices
     _checksums: dict[str, list[int]] = attrs.field(init=False, factory=dict)
+    _scans: dict[tuple[str, str], Scan] = attrs.field(init=False, factory=dict)
 
     def dataset(self, split: str) -> MixedDataset | None:
-        # Sorting keeps the order in the YAML from changing the result.
-        sources = sorted(self._sources.items())
-        if split not in ("train", "val"):
+        if split not in ("train", *HELD_OUT):
             return None
-        if split == "val":
-            self._warn_of_overlap()
-            found = {
-                n: SourceDataset(s.val_files, self._encoder) for n, s in sources if s.val_files
-            }
+        # Sorting keeps the order in the YAML from changing the result.
+        sources = {name: s for name, s in sorted(self._sources.items()) if s.has(split)}
+        found = {name: self._samples(name, split) for name in sources}
+        if split != "train":
+            self._warn_of_overlap(found, split)
             return self._spot_check(MixedDataset(found), split) if found else None
-        found = {n: SourceDataset(s.files, self._encoder) for n, s in sources if s.files}
-        self._checksums = {n: [file.checksum() for file in s.files] for n, s in found.items()}
-        weights = [source.weight for _, source in sources if source.weight]
+        self._checksums = {name: self._scans[name, split].checksums for name in sources}
+        weights = [source.weight for source in sources.values() if source.weight]
         return self._spot_check(MixedDataset(found, weights, self._seed), split)
 
     def state_dict(self) -> dict[str, Any]:
@@ -63,13 +69,50 @@ class Corpus:
                     f"{source}: the training samples have changed since the checkpoint"
                 )
 
-    def _warn_of_overlap(self) -> None:
-        """Warns of validation files that a pattern such as `data/*.jsonl` trains on too."""
-        sources = self._sources.values()
-        trained = {path.resolve() for source in sources for path in find_files(source.files)}
-        for path in find_files(pattern for source in sources for pattern in source.val_files):
-            if path.resolve() in trained:
-                self._notices.warn(f"{path} is trained on too, so validation flatters the model")
+    def _samples(self, name: str, split: str) -> SourceDataset:
+        source = self._sources[name]
+        origin = "train" if split in source.shares else split
+        if (name, origin) not in self._scans:
+            self._scans[name, origin] = self._scan(name, origin)
+        found = self._scans[name, origin]
+        if samples := found.splits[split]:
+            return samples
+        if any(found.splits.values()):
+            why = "there are too few distinct samples to hold any out. Remove the share"
+        elif found.left_out:
+            why = "`convert` returned None for every row. Have it return the sample"
+        else:
+            why = "there are no samples. Check the source's files, or its split"
+        raise ConfigError(f"{name} ({split}): {why}.")
+
+    def _scan(self, name: str, split: str) -> Scan:
+        source = self._sources[name]
+        parser = RowParser(source.columns, source.convert, _takes_system(self._encoder))
+        shares = source.shares if split == "train" else {}
+        found = scan(parts_of(source, split, self._notices), parser, self._encoder, split, shares)
+        if found.left_out:
+            self._notices.info(f"{name} ({split}): `convert` leaves out {found.left_out:,} rows")
+        for key, column in source.columns.items():
+            if column is not None and found.columns and column not in found.columns:
+                self._notices.warn(
+                    f"{name} ({split}): no row has '{column}', which `columns` names for "
+                    f'"{key}". {suggest(column, sorted(found.columns))}'
+                )
+        return found
+
+    def _warn_of_overlap(self, held_out: Mapping[str, SourceDataset], split: str) -> None:
+        """Warns of rows that are trained on too, as by a pattern such as `data/*.jsonl`."""
+        trained = defaultdict(list)
+        for found in self._scans.values():
+            for file, rows in found.splits["train"].parts if "train" in found.splits else ():
+                trained[file.path.resolve()].append(rows)
+        what = "validation" if split == "val" else "the test"
+        for samples in held_out.values():
+            for file, rows in samples.parts:
+                if any(np.isin(rows, others).any() for others in trained[file.path.resolve()]):
+                    self._notices.warn(
+                        f"{file.path} is trained on too, so {what} flatters the model"
+                    )
 
     def _spot_check(self, mix: MixedDataset, split: str) -> MixedDataset:
         """Tokenizes a few samples from all over each source, to report problems before training."""
@@ -86,7 +129,8 @@ class Corpus:
             quota = mix.quotas[name]
             share = f", {quota:,} an epoch" if quota != size else ""
             self._notices.info(f"{where}: {size:,} sample{'s' * (size > 1)}{share}")
-            for sentence, (lost, first) in samples.losses.items():
+            for sentence, lost in samples.losses.counts.items():
+                first = samples.losses.first_places[sentence]
                 self._notices.warn(
                     f"{where}: in {lost:,} of {size:,} samples, first at {first}: {sentence}"
                 )
@@ -96,3 +140,12 @@ class Corpus:
                     "(task.max_length)"
                 )
         return mix
+
+
+def _takes_system(encoder: SampleEncoder) -> bool:
+    messages = [{"role": role, "content": "Hello."} for role in ("system", "user", "assistant")]
+    try:
+        encoder.check(record_of({"messages": messages}))
+    except LineError:
+        return False
+    return True

@@ -1,59 +1,175 @@
-"""What one line of a source may hold."""
+"""Recognises the form of a row, and brings it to one of the few that the encoder takes."""
 
 import json
-import re
-from typing import Any
+from collections.abc import Collection
+from typing import Any, TypeAlias
 
+from hookloop_hf._data import sharegpt
+from hookloop_hf._data.token_ids import LOSS_MASKS, tokens_of
 from hookloop_hf._tokens.messages import chat_of, messages_in
 from hookloop_hf._tokens.records import Completion, LineError, Record, shown, text_in
 
-_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+Row: TypeAlias = dict[str, Any]
+
+FORMS = (
+    ("messages",),
+    ("prompt", "completion"),
+    ("text",),
+    ("conversations",),
+    ("conversation",),
+    ("instruction", "output"),
+    ("input_ids",),
+)
+"""The keys that make each form. A row that has several forms is read as the first of them."""
+
+SYSTEM_KEYS = ("system", "system_prompt")
+_TOOLS = ("tools", "functions")
+BESIDE_IDS = ("labels", "attention_mask", *LOSS_MASKS)
+FORM_KEYS = frozenset(
+    {
+        *(key for form in FORMS for key in form),
+        "input",
+        "history",
+        *SYSTEM_KEYS,
+        *_TOOLS,
+        *BESIDE_IDS,
+    }
+)
 
 
-def parse(line: bytes) -> Record:
-    # A table that was exported as JSON has null in the columns that a row does not use.
-    found = {key: value for key, value in _object(line).items() if value is not None}
-    if "messages" in found:
-        return chat_of([], messages_in(found, "messages"), found.get("tools"))
-    if isinstance(found.get("prompt"), list) and "completion" in found:
+def is_empty(value: object) -> bool:
+    """Tables fill the columns that a row does not use with one of these."""
+    return value is None or value in ("", [], {}, "[]")
+
+
+def forms_in(row: Row) -> list[tuple[str, ...]]:
+    """The forms of which `row` has every key, less those that are only empty cells."""
+    forms: list[tuple[str, ...]] = [form for form in FORMS if all(key in row for key in form)]
+    return [form for form in forms if not all(is_empty(row[key]) for key in form)] or forms
+
+
+def take_sample(row: Row, preferred: Collection[str] = ()) -> Row:
+    """Returns the sample in `row`, and leaves there only the keys that are no part of it.
+
+    The sample has "text", or "prompt" and "completion", or "messages", or "input_ids". If any form
+    has a `preferred` key, the others do not count.
+    """
+    wanted = [form for form in FORMS if {*form} & {*preferred}] or FORMS
+    forms = [form for form in forms_in(row) if form in wanted]
+    if ("text",) in forms and "text" not in preferred and not is_empty(row.get("completion")):
+        forms.remove(("text",))  # This text is rather a prompt by another name.
+    if not forms:
+        raise LineError(_no_form(row, wanted))
+
+    match forms[0]:
+        case ("text",):
+            return {"text": row.pop("text")}
+        case ("input_ids",):
+            keys = ["input_ids", *(key for key in BESIDE_IDS if not is_empty(row.get(key)))]
+            return {key: _take_list(row, key) for key in keys}
+        case ("prompt", "completion") if not isinstance(row["prompt"], list):
+            return {key: row.pop(key) for key in forms[0]}
+        case ("prompt", "completion"):
+            sample = {key: _take_messages(row, key) for key in forms[0]}
+        case ("instruction", "output"):
+            sample = {"messages": _take_alpaca(row)}
+        case (key, *_):
+            sample = {"messages": _take_messages(row, key)}
+    _take_system(row, sample["messages" if "messages" in sample else "prompt"])
+    return sample | _take_tools(row, wraps=forms[0][0] not in ("messages", "prompt"))
+
+
+def record_of(sample: Row) -> Record:
+    if "input_ids" in sample:
+        return tokens_of(sample)
+    if "text" in sample:
+        return Completion("", text_in(sample, "text"))
+    if "messages" in sample:
+        return chat_of([], messages_in(sample, "messages"), sample.get("tools"))
+    if isinstance(sample["prompt"], list):
         return chat_of(
-            messages_in(found, "prompt"), messages_in(found, "completion"), found.get("tools")
+            messages_in(sample, "prompt"), messages_in(sample, "completion"), sample.get("tools")
         )
-    if "prompt" in found and "completion" in found:
-        return Completion(text_in(found, "prompt"), text_in(found, "completion"))
-    if "text" in found and "completion" not in found:
-        return Completion("", text_in(found, "text"))
-    has = ", ".join(map(shown, list(found)[:8])) or "no values"
-    raise LineError(
-        f'a line needs "text", "prompt" and "completion", or "messages", but has {has}.'
+    return Completion(text_in(sample, "prompt"), text_in(sample, "completion"))
+
+
+def _no_form(row: Row, wanted: Collection[tuple[str, ...]]) -> str:
+    needs = ", or ".join(
+        " and ".join(map(shown, form)) for form in wanted if form != ("conversation",)
+    )
+    has = ", ".join(map(shown, list(row)[:8])) or "no values"
+    example = "{instruction: QUESTION, output: ANSWER}"
+    if "chosen" in row:
+        is_whole = isinstance(row["chosen"], list) and not isinstance(row.get("prompt"), list)
+        example = f"{{{'messages' if is_whole else 'completion'}: chosen}}"
+    return (
+        f"a sample needs {needs or shown('conversation')}, but has {has}. Say which column is "
+        f"which in the source, as in `columns: {example}`, or name a function in `convert`."
     )
 
 
-def _object(line: bytes) -> dict[str, Any]:
+def _take_list(row: Row, key: str) -> Any:
+    """A table often holds a list as JSON text, and CSV can do no other."""
+    value = row.pop(key)
+    if not (isinstance(value, str) and value.lstrip().startswith("[")):
+        return value
     try:
-        found = json.loads(line.decode(), object_pairs_hook=_without_repeats)
-        if _SURROGATE.search(line):  # half of a pair is valid JSON, but no tokenizer takes it
-            json.dumps(found, ensure_ascii=False).encode()
-    except UnicodeDecodeError as error:
-        raise LineError(f"byte {error.start + 1} is not UTF-8. Save the file as UTF-8.") from None
-    except UnicodeEncodeError as error:
-        half = ascii(error.object[error.start])
-        raise LineError(f"{half} is half of a character, as of a cut emoji. Remove it.") from None
-    except json.JSONDecodeError as error:
-        what = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
-        ends = ", and end it with LF or CRLF" if b"\r" in line else ""
-        fix = f"Write one whole object on each line{ends}."
-        raise LineError(f"this is no JSON ({what}). {fix}") from None
+        found = json.loads(value)
+        json.dumps(found, ensure_ascii=False).encode()  # No tokenizer takes half of a character.
     except (ValueError, RecursionError) as error:
-        raise LineError(f"this JSON cannot be read ({error}).") from None
-    if not isinstance(found, dict):
-        raise LineError(f"expected an object, not {shown(found)}. Write one on each line.")
+        raise LineError(
+            f'"{key}" is text, but no JSON ({error}). Write it with json.dumps, not with str.'
+        ) from None
     return found
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if found.setdefault(key, value) is not value:
-            raise LineError(f"{shown(key)} is given twice. Keep one.")
-    return found
+def _take_messages(row: Row, key: str) -> list[Row]:
+    turns = _take_list(row, key)
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        form = '[{"role": ..., "content": ...}, ...]'
+        raise LineError(f'"{key}" must be like {form}, not {shown(turns)}.')
+    turns = [{name: value for name, value in turn.items() if value is not None} for turn in turns]
+    return [sharegpt.message_of(t) if "from" in t and "role" not in t else t for t in turns]
+
+
+def _take_alpaca(row: Row) -> list[Row]:
+    parts = [text_in(row, key) for key in ("instruction", "input") if not is_empty(row.get(key))]
+    last = ["\n\n".join(filter(str.strip, parts)), text_in(row, "output")]
+    history = [] if is_empty(row.get("history")) else _take_list(row, "history")
+    if not isinstance(history, list) or not all(_is_pair(pair) for pair in history):
+        raise LineError(f'"history" must be like [[QUESTION, ANSWER], ...], not {shown(history)}.')
+    for key in ("instruction", "input", "output"):
+        row.pop(key, None)
+    return [
+        {"role": role, "content": content}
+        for pair in (*history, last)
+        for role, content in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _is_pair(value: object) -> bool:
+    return isinstance(value, list) and [*map(type, value)] == [str, str]
+
+
+def _take_system(row: Row, messages: list[Row]) -> None:
+    """Puts the row's system prompt first, unless the messages have one of their own."""
+    for key in SYSTEM_KEYS:
+        has_one = any(str(m.get("role")).lower() in ("system", "developer") for m in messages)
+        if isinstance(text := row.get(key), str) and text.strip() and not has_one:
+            messages.insert(0, {"role": "system", "content": row.pop(key)})
+
+
+def _take_tools(row: Row, *, wraps: bool) -> Row:
+    """ShareGPT and OpenAI's older "functions" give bare schemas, which templates expect wrapped."""
+    for key in _TOOLS:
+        if not is_empty(row.get(key)):
+            tools = _take_list(row, key)
+            if isinstance(tools, list) and (wraps or key == "functions"):
+                tools = [_wrapped(tool) for tool in tools]
+            return {"tools": tools}
+    return {}
+
+
+def _wrapped(tool: object) -> object:
+    is_bare = isinstance(tool, dict) and "name" in tool and "type" not in tool
+    return {"type": "function", "function": tool} if is_bare else tool

@@ -1,64 +1,49 @@
 """A JSON Lines file, of which only each line's place and checksum are kept in memory."""
 
 import codecs
+import json
+import re
 import zlib
 from array import array
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 from hookloop import ConfigError
-from hookloop_hf._data.forms import parse
-from hookloop_hf._tokens.records import LineError, Record
+from hookloop_hf._tokens.records import LineError, shown
 
-T = TypeVar("T")
+MAX_ROW_MIB = 64
+MAX_ROW = MAX_ROW_MIB << 20
 
-_SHOWN = 5
-_MAX_LINE_MIB = 64
-_MAX_LINE = _MAX_LINE_MIB << 20
-_OTHER_FORMATS = {
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE, b"{\0", b"\0"): (
-        "is UTF-16 or UTF-32. Save it as UTF-8"
-    ),
-    (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PK\x03\x04"): "is compressed. Unpack it",
-    (b"[", codecs.BOM_UTF8 + b"["): "starts a JSON array. Write one object on each line instead",
-    (b"PAR1",): "is Parquet. Convert it to JSON Lines",
-}
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 
 class JsonLinesFile:
-    """Owns the index of one file: each sample's offset, line number and checksum."""
+    """Owns the index of one file: each row's offset, line number and checksum.
 
-    def __init__(self, path: Path, check: Callable[[Record, str], object]) -> None:
-        """Reads the file once, so that a bad line fails now and not hours into the run."""
+    The rows of another container are read from a `copy` in JSON Lines, and named by `path`. The
+    copy's line numbers are the original's, or if it has no lines, the numbers of its rows.
+    """
+
+    def __init__(self, path: Path, copy: Path | None = None, *, has_lines: bool = True) -> None:
         self.path = path
+        self._stored = copy or path
+        self._prefix = f"{path}:" if has_lines else f"{path}, row "
         self._offsets, self._numbers, self._sums = array("Q"), array("I"), array("I")
-        problems: list[str] = []
-        with path.open("rb") as file:
-            for marks, problem in _OTHER_FORMATS.items():
-                if file.peek().startswith(marks):
-                    raise ConfigError(f"{path} {problem}.")
+        with self._stored.open("rb") as file:
             offset = 0
-            for number, raw in enumerate(iter(lambda: file.readline(_MAX_LINE + 1), b""), 1):
-                if len(raw) > _MAX_LINE:
+            for number, raw in enumerate(iter(lambda: file.readline(MAX_ROW + 1), b""), 1):
+                if len(raw) > MAX_ROW:
+                    fix = "Write one sample on each line, and end it with LF or CRLF."
                     raise ConfigError(
-                        *problems,
-                        f"{path}:{number}: the line is longer than {_MAX_LINE_MIB} MiB. Write one "
-                        "sample on each line, and end it with LF or CRLF.",
+                        f"{self._prefix}{number}: the line is longer than {MAX_ROW_MIB} MiB. "
+                        + (fix if has_lines else "Split the sample.")
                     )
                 if line := _bare(raw):
-                    try:
-                        check(parse(line), f"{path}:{number}")
-                    except LineError as error:
-                        problems.append(f"{path}:{number}: {error}")
-                        if len(problems) == _SHOWN:
-                            raise ConfigError(*problems, "Later lines were not read.") from None
                     self._offsets.append(offset)
                     self._numbers.append(number)
                     self._sums.append(zlib.crc32(line))
                 offset += len(raw)
-        if problems or not self:
-            raise ConfigError(*problems or [f"{path} has no samples. Write one on each line."])
 
     def __len__(self) -> int:
         return len(self._offsets)
@@ -66,19 +51,59 @@ class JsonLinesFile:
     def checksum(self) -> int:
         return zlib.crc32(self._sums)
 
-    def read(self, index: int, encode: Callable[[Record], T]) -> T:
-        # The file is opened for each read, or forked workers would share one file position.
-        with self.path.open("rb") as file:
-            file.seek(self._offsets[index])
-            line = _bare(file.readline(_MAX_LINE))
+    def place(self, index: int) -> str:
+        return f"{self._prefix}{self._numbers[index]}"
+
+    def lines(self, indices: Iterable[int]) -> Iterator[bytes]:
+        # The file is opened for each call, or forked workers would share one file position.
         try:
-            if zlib.crc32(line) != self._sums[index]:
-                raise LineError("the file has changed since the launch began. Launch again.")
-            return encode(parse(line))
-        except LineError as error:
-            raise ConfigError(f"{self.path}:{self._numbers[index]}: {error}") from None
+            file = self._stored.open("rb")
+        except OSError as error:
+            raise ConfigError(
+                f"{self._stored} can no longer be read ({error.strerror}). Launch again."
+            ) from None
+        with file:
+            for index in indices:
+                file.seek(self._offsets[index])
+                line = _bare(file.readline(MAX_ROW))
+                if zlib.crc32(line) != self._sums[index]:
+                    raise ConfigError(
+                        f"{self.place(index)}: the file has changed since the launch began. "
+                        "Launch again."
+                    )
+                yield line
 
 
 def _bare(line: bytes) -> bytes:
     # Files that were joined have a byte-order mark on later lines too.
     return line.removeprefix(codecs.BOM_UTF8).strip()
+
+
+def row_of(line: bytes) -> dict[str, Any]:
+    try:
+        found = json.loads(line.decode(), object_pairs_hook=_without_repeats)
+        if _SURROGATE.search(line):  # half of a pair is valid JSON, but no tokenizer takes it
+            json.dumps(found, ensure_ascii=False).encode()
+    except UnicodeDecodeError as error:
+        raise LineError(f"byte {error.start + 1} is not UTF-8. Save the file as UTF-8.") from None
+    except UnicodeEncodeError as error:
+        half = ascii(error.object[error.start])
+        raise LineError(f"{half} is half of a character, as of a cut emoji. Remove it.") from None
+    except json.JSONDecodeError as error:
+        what = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
+        ends = ", and end it with LF or CRLF" if b"\r" in line else ""
+        fix = f"Write one whole object on each line{ends}."
+        raise LineError(f"this is no JSON ({what}). {fix}") from None
+    except (ValueError, RecursionError) as error:
+        raise LineError(f"this JSON cannot be read ({error}).") from None
+    if not isinstance(found, dict):
+        raise LineError(f"expected an object, not {shown(found)}. Write one for each sample.")
+    return found
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) is not value:
+            raise LineError(f"{shown(key)} is given twice. Keep one.")
+    return found

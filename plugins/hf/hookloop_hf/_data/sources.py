@@ -1,40 +1,32 @@
 """The named sources of samples, and their mix."""
 
 import math
-import os
 import zlib
-from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import attrs
 import numpy as np
 
-from hookloop_hf._data.jsonl import JsonLinesFile
-from hookloop_hf._tokens.encoder import SampleEncoder, TokenizedSample
-from hookloop_hf._tokens.records import Record
+from hookloop import Function
+from hookloop.kit import suggest
+from hookloop_hf._data.files import find_files
+from hookloop_hf._data.samples import SourceDataset, locate
+from hookloop_hf._data.unused import MEANINGFUL_KEYS
+from hookloop_hf._tokens.encoder import TokenizedSample
+
+HELD_OUT = ("val", "test")
 
 
-def find_files(patterns: Iterable[Path]) -> list[Path]:
-    found = []
-    for path in map(Path, patterns):
-        matches = [path] if path.exists() else sorted(path.parent.glob(path.name))
-        if not matches and set("*?") & set(str(path.parent)):
-            raise ValueError(f"{path}: only a file's name may have wildcards. List each folder.")
-        if not matches:
-            raise ValueError(f"no file matches {path}. Put the data there, or mend the path.")
-        for match in matches:
-            if match.is_dir():
-                raise ValueError(f"{match} is a folder. Name its files, as in {match}/*.jsonl.")
-            if not (match.is_file() and os.access(match, os.R_OK)):
-                raise ValueError(f"{match} is no regular file, or may not be read.")
-        found += matches
-    return found
+def _check_files(_source: object, field: "attrs.Attribute[Any]", patterns: list[Path]) -> None:
+    find_files(patterns, field.name.rpartition("_")[0] or "train")
 
 
-def _check_files(_source: object, _field: object, patterns: list[Path]) -> None:
-    find_files(patterns)
+def _check_dataset(_source: object, _field: object, dataset: str | Path | None) -> None:
+    if isinstance(dataset, Path) and not dataset.is_dir():
+        raise ValueError(f"{dataset} is no folder. Mend the path, or name a file in 'files'.")
 
 
 def _check_weight(_source: object, _field: object, weight: float | None) -> None:
@@ -42,43 +34,94 @@ def _check_weight(_source: object, _field: object, weight: float | None) -> None
         raise ValueError("a weight must be above 0, and finite. For none, remove the 'files'.")
 
 
+def _check_share(_source: object, _field: object, share: float) -> None:
+    if not 0 <= share < 1:
+        raise ValueError("a share must be from 0 to below 1. For 5%, write 0.05.")
+
+
+def _check_columns(_source: object, _field: object, columns: Mapping[str, str | None]) -> None:
+    for key, column in columns.items():
+        if column is not None and key not in MEANINGFUL_KEYS:
+            hint = suggest(key, sorted(MEANINGFUL_KEYS))
+            if column in MEANINGFUL_KEYS:
+                hint = f"Your column's name comes second: {{{column}: {key}}}."
+            raise ValueError(f"'{key}' is no key of a sample. {hint}")
+
+
 @attrs.frozen(kw_only=True)
 class Source:
-    """JSON Lines files whose loss and tokens are reported under one name."""
+    """Samples whose loss and tokens are reported under one name."""
 
     files: list[Path] = attrs.field(factory=list, validator=_check_files)
-    """The samples to train on. A file's name may have wildcards, as in `chat/*.jsonl`."""
+    """The samples to train on: JSON Lines, a JSON array, CSV or TSV, each perhaps compressed,
+    Parquet, Arrow, or a folder that `save_to_disk` wrote. A file's name may have wildcards, as in
+    `chat/*.jsonl`."""
     val_files: list[Path] = attrs.field(factory=list, validator=_check_files)
     """The samples to validate on."""
+    test_files: list[Path] = attrs.field(factory=list, validator=_check_files)
+    """The samples to test on, when training ends."""
+    dataset: str | Path | None = attrs.field(default=None, validator=_check_dataset)
+    """In place of `files`: a data set's name on the hub, or its folder."""
+    config: str | None = None
+    """Which of the data set's configurations to take, which the hub calls subsets."""
+    revision: str | None = None
+    """The data set's branch, tag or commit on the hub."""
+    split: str | None = "train"
+    """The data set's split to train on, or a slice such as `train[:10%]`. With null, the data set
+    is only evaluated on."""
+    val_split: str | None = None
+    """The data set's split to validate on."""
+    test_split: str | None = None
+    """The data set's split to test on."""
+    val_share: float = attrs.field(default=0.0, validator=_check_share)
+    """About this share of the training samples is held out to validate on."""
+    test_share: float = attrs.field(default=0.0, validator=_check_share)
+    """About this share of the training samples is held out to test on."""
+    columns: dict[str, str | None] = attrs.field(factory=dict, validator=_check_columns)
+    """The column that holds each key of a sample, as in `{instruction: question, output: answer}`.
+    A key that is given null is left out."""
+    convert: Function | Callable[[dict[str, Any]], Any] | None = None
+    """A function, as in `prepare.py:to_chat`, that takes a row and returns a sample, or None to
+    leave the row out."""
     weight: float | None = attrs.field(default=None, validator=_check_weight)
     """Its share of the training samples, against the other sources' weights. Give all sources
     one, or none: each sample then comes once an epoch."""
 
     def __attrs_post_init__(self) -> None:
-        if not self.files and (self.weight or not self.val_files):
-            raise ValueError("there is nothing to train on. Set 'files'.")
+        if self.dataset is None:
+            for name in ("config", "revision", "split", "val_split", "test_split"):
+                if getattr(self, name) not in (None, attrs.fields_dict(Source)[name].default):
+                    raise ValueError(f"'{name}' belongs to a 'dataset'. Name one, or remove it.")
+        elif self.revision and isinstance(self.dataset, Path):
+            raise ValueError("a folder has no revisions. Remove 'revision'.")
+        if self.files and self.split_of("train"):
+            raise ValueError("'files' and 'dataset' both give samples. Make two sources of them.")
+        for split in HELD_OUT:
+            ways = [f"{split}_{way}" for way in ("files", "split", "share")]
+            if len(given := [way for way in ways if getattr(self, way)]) > 1:
+                raise ValueError(f"'{given[0]}' and '{given[1]}' are both set. Keep one.")
+        if self.val_share + self.test_share >= 1:
+            raise ValueError("'val_share' and 'test_share' leave nothing to train on. Lower them.")
+        only_evaluates = any(map(self.has, HELD_OUT)) and not (self.weight or self.shares)
+        if not (self.has("train") or only_evaluates):
+            raise ValueError("there is nothing to train on. Set 'files' or 'dataset'.")
 
+    @property
+    def shares(self) -> dict[str, float]:
+        """The splits that are held out of the training samples, with their shares."""
+        shares = {"val": self.val_share, "test": self.test_share}
+        return {split: share for split, share in shares.items() if share}
 
-class SourceDataset:
-    """The samples of some files, end to end."""
+    def files_of(self, split: str) -> list[Path]:
+        return {"train": self.files, "val": self.val_files, "test": self.test_files}[split]
 
-    def __init__(self, patterns: Iterable[Path], encoder: SampleEncoder) -> None:
-        self._encoder = encoder
-        self.losses: dict[str, tuple[int, str]] = {}
-        self.files = [JsonLinesFile(path, self._check) for path in find_files(patterns)]
-        self._starts = [0, *accumulate(map(len, self.files))]
+    def split_of(self, split: str) -> str | None:
+        """What the data set calls one of our splits."""
+        names = {"train": self.split, "val": self.val_split, "test": self.test_split}
+        return names[split] if self.dataset else None
 
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def __getitem__(self, index: int) -> TokenizedSample:
-        file, line = _locate(self._starts, index)
-        return self.files[file].read(line, self._encoder.encode)
-
-    def _check(self, record: Record, place: str) -> None:
-        for sentence in dict.fromkeys(self._encoder.check(record)):
-            count, first = self.losses.get(sentence, (0, place))
-            self.losses[sentence] = count + 1, first
+    def has(self, split: str) -> bool:
+        return bool(self.files_of(split) or self.split_of(split) or split in self.shares)
 
 
 class MixedDataset:
@@ -112,17 +155,11 @@ class MixedDataset:
         self._epoch = epoch
 
     def __getitem__(self, index: int) -> tuple[str, TokenizedSample]:
-        which, place = _locate(self._starts, index)
+        which, place = locate(self._starts, index)
         name = self._names[which]
         if (order := self._orders.get(name)) is not None:
             place = int(order[(self._epoch * self.quotas[name] + place) % len(order)])
         return name, self.sources[name][place]
-
-
-def _locate(starts: Sequence[int], index: int) -> tuple[int, int]:
-    index = range(starts[-1])[index]
-    part = bisect_right(starts, index) - 1
-    return part, index - starts[part]
 
 
 def _apportion(total: int, weights: Sequence[float]) -> list[int]:

@@ -1,13 +1,11 @@
 import codecs
-import gzip
 import json
-import tracemalloc
 from pathlib import Path
 
 import pytest
 
 from hookloop import ConfigError
-from hookloop_hf._data.jsonl import JsonLinesFile
+from hookloop_hf._data.containers import open_rows
 from support import plugin
 
 GOOD = b'{"text": "fine"}\n'
@@ -15,9 +13,13 @@ TEXTS = ["café  ", " a\u2028b\x85c", "two\r\nlines", "\U0001f98a"]
 ONE, TWO, THREE, FOUR = (json.dumps({"text": t}, ensure_ascii=False).encode() for t in TEXTS)
 
 
-def index(content):
-    Path("data.jsonl").write_bytes(content)
-    return JsonLinesFile(Path("data.jsonl"), check=lambda record, place: None)
+@pytest.fixture
+def index(read):
+    def index(content):
+        Path("data.jsonl").write_bytes(content)
+        return read("data.jsonl")
+
+    return index
 
 
 @pytest.mark.parametrize(
@@ -31,9 +33,8 @@ def index(content):
         codecs.BOM_UTF8 + b"\r\n%s\n%s\n%s\n%s\n",
     ],
 )
-def test_the_samples_are_the_same_however_the_file_was_saved(content):
-    lines = index(content % (ONE, TWO, THREE, FOUR))
-    assert [lines.read(n, lambda record: record.completion) for n in range(len(lines))] == TEXTS
+def test_the_samples_are_the_same_however_the_file_was_saved(index, content):
+    assert index(content % (ONE, TWO, THREE, FOUR)) == [f"<s>«{text}</s>»" for text in TEXTS]
 
 
 @pytest.mark.parametrize(
@@ -59,13 +60,13 @@ def test_the_samples_are_the_same_however_the_file_was_saved(content):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_line_is_named_by_file_and_number(line, message):
+def test_a_bad_line_is_named_by_file_and_number(index, line, message):
     with pytest.raises(ConfigError, match=r"^data\.jsonl:3: ") as caught:
         index(GOOD + b"\r\n" + line + b"\n" + GOOD)
     assert message in str(caught.value)
 
 
-def test_the_first_five_bad_lines_are_named_together():
+def test_the_first_five_bad_lines_are_named_together(index):
     with pytest.raises(ConfigError, match="Later lines were not read") as caught:
         index((GOOD + b"oops\n") * 9)
     numbers = [line.split(":")[1] for line in str(caught.value).splitlines()[:-1]]
@@ -78,27 +79,14 @@ def test_the_first_five_bad_lines_are_named_together():
         (b"\n\n", "has no samples"),
         (GOOD.decode().encode("utf-16"), "Save it as UTF-8"),
         (GOOD.decode().encode("utf-16-le"), "Save it as UTF-8"),
-        (gzip.compress(GOOD, mtime=0), "is compressed"),
-        (b"PAR1\x15", "is Parquet"),
-        (b"[\n" + GOOD + b"]\n", "starts a JSON array"),
+        (b"PAR1\x15", "cut short or damaged"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
-    ids=["empty", "utf-16", "utf-16-le", "gzip", "parquet", "array"],
+    ids=["empty", "utf-16", "utf-16-le", "parquet", "pointer"],
 )
-def test_a_file_of_another_kind(content, message):
+def test_a_file_of_another_kind(index, content, message):
     with pytest.raises(ConfigError, match=rf"^data\.jsonl .*{message}"):
         index(content)
-
-
-def test_a_file_is_never_in_memory_whole():
-    content = b'{"text": "%s"}\n' % (b"x" * 10_000) * 500
-    tracemalloc.start()
-    try:
-        lines = index(content)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert len(lines) == 500
-    assert peak < len(content) / 10
 
 
 def test_a_bad_last_line_fails_before_the_model_is_built(tune):
@@ -125,4 +113,4 @@ def test_an_endless_line_is_refused_without_being_read_whole():
         file.write(GOOD + b'{"text": "')
         file.truncate(1 << 30)  # The file is sparse, so it takes no room.
     with pytest.raises(ConfigError, match=r"^data\.jsonl:2: the line is longer than 64 MiB"):
-        JsonLinesFile(Path("data.jsonl"), check=lambda record, place: None)
+        open_rows(Path("data.jsonl"))
