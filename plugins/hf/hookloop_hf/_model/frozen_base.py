@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hookloop import ConfigError
 
-_CHECKSUM = "base_checksum"
+CHECKSUM = "base_checksum"
 
 
 def checksum_of(weights: Iterable[Tensor]) -> Tensor:
@@ -21,12 +21,12 @@ def checksum_of(weights: Iterable[Tensor]) -> Tensor:
     return torch.tensor(list(digest.digest()), dtype=torch.uint8)
 
 
-def leave_out_base(model: nn.Module, checksum: Tensor) -> None:
-    """Stores the base's checksum in place of its weights, in checkpoints and in exports alike."""
-    parameters = model.named_parameters(remove_duplicate=False)
-    base = _FrozenBase(
-        {name for name, parameter in parameters if not parameter.requires_grad}, checksum
-    )
+def leave_out_base(model: nn.Module, names: set[str], checksum: Tensor, section: str) -> None:
+    """Stores the base's checksum in place of its weights, in checkpoints and in exports alike.
+
+    `section` is the part of the config that has the option `lora`.
+    """
+    base = _FrozenBase(names, checksum, section)
     model.register_state_dict_post_hook(lambda *args: base.leave_out(*args))
     model.register_load_state_dict_pre_hook(base.put_back)
 
@@ -37,28 +37,30 @@ class _FrozenBase:
 
     names: set[str]
     checksum: Tensor
+    section: str
 
     def leave_out(self, model: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
         for name, parameter in self._parameters(model).items():
             if parameter.requires_grad:
                 raise ConfigError(
                     f"{name} has been unfrozen, but a LoRA checkpoint leaves the base out. Name "
-                    "its module in task.lora.modules_to_save instead."
+                    f"its module in {self.section}.lora.modules_to_save instead."
                 )
             state.pop(prefix + name, None)
-        state[prefix + _CHECKSUM] = self.checksum
+        state[prefix + CHECKSUM] = self.checksum
 
     def put_back(self, model: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-        saved = state.pop(prefix + _CHECKSUM, None)
+        saved = state.pop(prefix + CHECKSUM, None)
         if saved is None:
             raise ConfigError(
                 "these weights are not from a LoRA run. To adapt a model that was trained whole, "
-                "name its RUN/hf folder in task.model."
+                "give the task its RUN/hf folder as the model."
             )
         if not torch.equal(saved.cpu(), self.checksum):
             raise ConfigError(
-                "these adapters were trained on other base weights than task.model has now. Name "
-                "that base, by task.revision if the hub's has moved on, or choose another run.dir."
+                "these adapters were trained on other base weights than the task's model has now. "
+                "Name that base, by its revision if the hub's has moved on, or choose another "
+                "run.dir."
             )
         # torch sees that copying a tensor to itself takes no work.
         state.update({prefix + name: weight for name, weight in self._parameters(model).items()})

@@ -9,20 +9,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from hookloop import ConfigError
+from hookloop_hf._model.dtypes import DTYPES
+from hookloop_hf._model.frozen_base import checksum_of
 from hookloop_hf._model.lora import adapt
 from hookloop_hf._model.options import Pretrained
-
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+from hookloop_hf._model.vocabulary import add_tokens, grow_embeddings
 
 
 def load_config(options: Pretrained) -> Any:
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-    config = _load("AutoConfig", options, **options.model_options).get_text_config()
+    config = load_base_config(options).get_text_config()
     # transformers loads these as causal models too, and their loss then falls to 0 by copying.
     masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
     if masked and not (config.is_encoder_decoder or getattr(config, "is_decoder", False)):
@@ -30,7 +30,14 @@ def load_config(options: Pretrained) -> Any:
             f"task.model: {options.model} is an encoder, which sees the tokens that it should "
             "predict. Choose a causal model, or set task.model_options.is_decoder to true."
         )
+    if ids := _added_ids(options):
+        config.vocab_size = max(config.vocab_size, max(ids) + 1)
     return config
+
+
+def load_base_config(options: Pretrained) -> Any:
+    """The config as it was published, with `model_options` but with no added tokens."""
+    return _load("AutoConfig", options, **options.model_options)
 
 
 def load_tokenizer(options: Pretrained) -> Any:
@@ -43,25 +50,46 @@ def load_tokenizer(options: Pretrained) -> Any:
             tokenizer.chat_template = Path(options.chat_template).read_text("utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise ConfigError(f"task.chat_template cannot be read as UTF-8: {error}") from None
+    add_tokens(tokenizer, options)
     return tokenizer
 
 
 def load_model(options: Pretrained) -> nn.Module:
-    # With kernels from the hub, transformers would change to them at the first validation, and
-    # would fail there on a device type that it does not know.
-    keywords = {"use_kernels": False} | options.model_options | {"dtype": _DTYPES[options.dtype]}
+    model, ids = load_base(options), _added_ids(options)
+    if options.lora is None:
+        grow_embeddings(model, ids)
+        return model
+    checksum = checksum_of(model.parameters())
+    grow_embeddings(model, ids)
+    adapted = adapt(
+        model,
+        options.lora,
+        checksum,
+        token_ids=ids,
+        task_type="CAUSAL_LM",
+        revision=options.revision,
+    )
+    # The base model was loaded in eval mode, but peft's wrapper around it is in training mode.
+    return adapted.train()
+
+
+def load_base(options: Pretrained) -> nn.Module:
+    """The model as it was published. Its kernels are the hub's only if the user asks for them."""
+    keywords = {"use_kernels": False} | options.model_options | {"dtype": DTYPES[options.dtype]}
     with progress_bars(shown=sys.stderr.isatty()):
         loaded = _load("AutoModelForCausalLM", options, output_loading_info=True, **keywords)
     model: nn.Module = loaded[0]
-    missing = loaded[1]["missing_keys"]
-    if options.lora is None:
-        return model
-    if made_up := [name for name, _ in model.named_parameters() if name in missing]:
+    made_up = [name for name, _ in model.named_parameters() if name in loaded[1]["missing_keys"]]
+    if made_up and options.lora is not None:
         raise ConfigError(
             f"task.model: {options.model} lacks {made_up[0]}. It would be random, and another each "
             "time that the adapters are loaded. Choose another model, or leave out task.lora."
         )
-    return adapt(model, options.lora, options.revision)
+    return model
+
+
+def _added_ids(options: Pretrained) -> list[int]:
+    return add_tokens(load_tokenizer(options), options) if options.adds_tokens else []
 
 
 def _load(loader: str, options: Pretrained, **keywords: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import attrs
 
+from hookloop_hf._model.dtypes import ExportDtype
 from hookloop_hf._model.lora import Lora
 
 
@@ -28,8 +29,31 @@ def _check_model_options(_task: object, _field: object, options: Mapping[str, An
             raise ValueError(f"set task.{name.removeprefix('torch_')} in place of '{name}'.")
 
 
+def _check_tokens(_task: object, _field: object, tokens: list[str]) -> None:
+    if "" in tokens:
+        raise ValueError("a token cannot be empty. Remove it.")
+
+
 @attrs.define(kw_only=True, eq=False)
-class Pretrained:
+class Tuning:
+    """What to train of a model, and how to write it. The task and the plugin share these."""
+
+    lora: Lora | None = None
+    """Train adapters, as in `{r: 16}`, or `{}` for the defaults. Unset, every weight trains."""
+    add_tokens: list[str] = attrs.field(factory=list, validator=_check_tokens)
+    """Texts that each become one token. Their embeddings are trained, under LoRA too."""
+    add_special_tokens: list[str] = attrs.field(factory=list, validator=_check_tokens)
+    """The same for markers, which `skip_special_tokens` leaves out of a decoded text."""
+    export_dtype: ExportDtype = attrs.field(default="trained", metadata={"maths": False})
+    """The type of the result's weights. `base` is the one in which the model was published."""
+
+    @property
+    def adds_tokens(self) -> bool:
+        return bool(self.add_tokens or self.add_special_tokens)
+
+
+@attrs.define(kw_only=True, eq=False)
+class Pretrained(Tuning):
     """The options that make the model, which are all that an export needs."""
 
     model: str | Path = attrs.field(validator=_check_model)
@@ -42,7 +66,5 @@ class Pretrained:
     """The type of the model's weights. bf16 suits a frozen base, whose adapters stay in fp32."""
     model_options: dict[str, Any] = attrs.field(factory=dict, validator=_check_model_options)
     """Further keywords for `from_pretrained`, as in `{attn_implementation: eager}`."""
-    lora: Lora | None = None
-    """Train adapters, as in `{r: 16}`, or `{}` for the defaults. Unset, every weight trains."""
     chat_template: Path | None = attrs.field(default=None, validator=_check_template)
     """A Jinja file that replaces the tokenizer's chat template, in the result too."""

@@ -1,0 +1,127 @@
+"""Finds out how a model that a task has built differs from the one that was published."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from hookloop_hf._model.loading import progress_bars
+from hookloop_hf._model.lora import embedding_layers, split_by_owner
+
+_HARMLESS = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
+
+
+@attrs.frozen(kw_only=True)
+class Origin:
+    """Owns the differences that adapters depend on."""
+
+    new_weights: list[str]
+    """The parameters that were drawn afresh, such as a classifier's head."""
+    known_tokens: int | None
+    """The number of published embeddings, if the model has more."""
+    is_published: bool
+    """Whether `from_pretrained` gives all the other weights again."""
+    adapters_suffice: bool
+    """Whether `from_pretrained` would make this model of a folder that has only its adapters."""
+
+    def pretrained_weights(self, model: Any) -> Iterator[Tensor]:
+        """What every launch must find the same. New weights are trained, and so are saved."""
+        by_token = _by_token(model)
+        for name, weight in model.named_parameters():
+            if name not in self.new_weights:
+                yield weight[: self.known_tokens] if name in by_token else weight
+
+
+def source_of(model: Any) -> str:
+    """The name or folder that the model was loaded from, for any working directory, or ""."""
+    name = str(model.name_or_path)
+    return str(Path(name).absolute()) if name and Path(name).is_dir() else name
+
+
+def find_origin(model: Any, revision: str | None) -> Origin:
+    """A model does not record what was drawn or changed, so this loads the published one again."""
+    ours = dict(model.named_parameters())
+    published, theirs = _published(model, revision)
+    if 2 * len(theirs.keys() & ours) < len(ours):  # It is a part of that model, or made anew.
+        published, theirs = None, {}
+
+    by_token = _by_token(model)
+    grown = {name for name in by_token & theirs.keys() if len(theirs[name]) < len(ours[name])}
+    fitting = {name for name in ours.keys() & theirs if theirs[name].shape == ours[name].shape}
+    same = {name for name in fitting if torch.equal(theirs[name].to(ours[name]), ours[name])}
+    # A head may have been drawn again in its old shape. With nothing to compare, it counts as new.
+    drawn = _head(model) - same - by_token
+    if published is not None:
+        drawn |= ours.keys() - fitting - grown
+    new = [name for name, weight in ours.items() if name in drawn and weight.requires_grad]
+    is_published = published is not None and ours.keys() <= {*same, *new}
+    return Origin(
+        new_weights=new,
+        known_tokens=min((len(theirs[name]) for name in grown), default=None),
+        is_published=is_published,
+        adapters_suffice=is_published
+        and _settings(model) == _settings(published)
+        and not split_by_owner(model, new)[1],
+    )
+
+
+def _published(model: Any, revision: str | None) -> tuple[Any, dict[str, Tensor]]:
+    """Returns that model and the parameters that its files have. It downloads nothing."""
+    if not model.name_or_path:
+        return None, {}
+    try:
+        with quiet_loading():
+            # In their own type the weights are mapped from their files, and take no more memory.
+            published, report = type(model).from_pretrained(
+                model.name_or_path,
+                revision=revision,
+                dtype="auto",
+                local_files_only=True,
+                use_kernels=False,
+                output_loading_info=True,
+            )
+    except Exception:  # It was loaded in some other way, so its weights are kept with the run.
+        return None, {}
+    named = published.named_parameters(remove_duplicate=False)
+    return published, {n: weight for n, weight in named if n not in report["missing_keys"]}
+
+
+def _head(model: Any) -> set[str]:
+    body = set(model.base_model.parameters())
+    return {name for name, weight in model.named_parameters() if weight not in body}
+
+
+def _by_token(model: Any) -> set[str]:
+    """The names of the parameters that have a row for each token."""
+    rows = {weight for layer in embedding_layers(model).values() for weight in layer.parameters()}
+    return {name for name, weight in model.named_parameters() if weight in rows}
+
+
+def _settings(model: Any) -> list[object]:
+    configs = [model.config, model.generation_config] if model.can_generate() else [model.config]
+    return [_without_harmless(config.to_dict()) for config in configs]
+
+
+def _without_harmless(settings: object) -> object:
+    if not isinstance(settings, dict):
+        return settings
+    return {key: _without_harmless(v) for key, v in settings.items() if key not in _HARMLESS}
+
+
+@contextmanager
+def quiet_loading() -> Iterator[None]:
+    """Loading a model again must not repeat its report, or use up the run's random numbers."""
+    import transformers
+
+    switch: Any = transformers.utils.logging
+    level = switch.get_verbosity()
+    switch.set_verbosity_error()
+    try:
+        with progress_bars(shown=False), torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        switch.set_verbosity(level)

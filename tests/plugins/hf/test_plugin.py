@@ -1,0 +1,281 @@
+"""The plugin `hf`, on tasks of one's own."""
+
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import nn
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForSequenceClassification as Classifier
+
+import hookloop
+import hookloop_checkpoint
+from hookloop import ConfigError
+from hookloop._cli.main import main
+from hookloop_hf import HuggingFace, Lora
+from processes import on_ranks
+from support import plugin, weights
+
+IDS = torch.randint(4, 99, (12, 6), generator=torch.Generator().manual_seed(0))
+DATA = [{"input_ids": ids, "labels": ids[0] % 3} for ids in IDS]
+LORA = {"lora": {"r": 2, "dropout": 0.1}}
+
+
+@pytest.fixture(scope="module")
+def bert(tokenizer, tmp_path_factory):
+    """It has no head."""
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=len(tokenizer), intermediate_size=8, **sizes)
+    folder = tmp_path_factory.mktemp("bert")
+    AutoModel.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def classifier(bert):
+    labels = dict(enumerate(["red", "green", "blue"]))
+    return lambda **options: Classifier.from_pretrained(bert, id2label=labels, **options)
+
+
+def config(options, steps=2):
+    return {
+        "train": {"steps": steps, "batch_size": 4, "device": "cpu"},
+        "optimizer": {"use": "sgd", "lr": 0.5},
+        "plugins": {"checkpoint": {"every": 1, "background": False}, "hf": options or {}},
+    }
+
+
+def task(model, data=DATA, **more):
+    def loss(model, batch):
+        return model(**batch).loss
+
+    def output(model, batch):
+        return model(input_ids=batch["input_ids"]).logits
+
+    splits = dict.fromkeys(["train", "val", "predict"], data)
+    return hookloop.Task(model=model, loss=loss, output=output, **splits | more)
+
+
+def train(model, options=None, *overrides, plugins=(), **more):
+    job = task(model, **more)
+    return hookloop.train(config(options), task=job, overrides=overrides, plugins=plugins)
+
+
+@torch.no_grad()
+def logits(model, kind=Classifier, ids=IDS):
+    if isinstance(model, str):
+        model = kind.from_pretrained(model)
+    return model.eval()(input_ids=ids).logits
+
+
+@pytest.mark.parametrize("options", [None, LORA], ids=["whole", "lora"])
+def test_a_classifier_is_trained_written_and_exported(classifier, tokenizer, options):
+    heads, modes = {}, set()
+
+    def look(run):
+        heads[run.step] = run.model.classifier.weight.clone()
+        modes.update(module.training for module in run.model.modules())
+
+    run = train(classifier, options, "eval.every=1", plugins=[plugin(on_step_start=look)])
+    assert modes == {True}
+    assert not torch.equal(heads[0], heads[1])
+    exports = {"last": [], "merged": ["--merge"] * bool(options), "first": ["--checkpoint", "1"]}
+    for folder, flags in exports.items():
+        assert main(["export-hf", "runs/run", folder, *flags]) == 0
+    for folder in ("runs/run/hf", "last", "merged"):
+        torch.testing.assert_close(logits(folder), logits(run.model))
+        assert transformers.AutoConfig.from_pretrained(folder).id2label[2] == "blue"
+        assert AutoTokenizer.from_pretrained(folder)("the fox") == tokenizer("the fox")
+        adapted = bool(options) and folder != "merged"
+        assert Path(folder, "adapter_config.json").exists() == adapted
+    assert torch.equal(Classifier.from_pretrained("first").classifier.weight, heads[1])
+
+
+def test_checkpoints_have_only_the_adapters_and_the_head(classifier):
+    run = train(classifier, {"lora": {"r": 2, "target_modules": ["query"]}})
+    saved = hookloop_checkpoint.load("runs/run")["model"]
+    sizes = sorted(weight.numel() for name, weight in saved.items() if name != "base_checksum")
+    assert sizes == [3, 16, 16, 24]
+    assert not load_file("runs/run/hf-base/frozen.safetensors")
+    by_peft = peft.PeftModel.from_pretrained(classifier(), "runs/run/hf")
+    assert torch.equal(logits(by_peft), logits(run.model))
+
+
+def test_a_model_that_is_passed_in_resumes_evaluates_and_predicts(classifier):
+    def seeded(seed):
+        torch.manual_seed(seed)
+        return classifier()
+
+    straight = train(seeded(0), LORA, "run.dir=straight")
+    train(seeded(0), LORA, "train.steps=1")
+    model = seeded(1)  # Its head is another one, which the checkpoint replaces.
+    run = train(model, LORA)
+    assert torch.equal(logits(run.model), logits(straight.model))
+
+    state = hookloop_checkpoint.load("runs/run")
+    for each in (model, classifier):  # The first has its adapters already.
+        scores = hookloop.evaluate(config(LORA), state, task=task(each))
+        assert scores["val/loss"] == run.metrics["val/loss"]
+    predicted = torch.stack(list(hookloop.predict(config(LORA), state, task=task(classifier))))
+    torch.testing.assert_close(predicted, logits(run.model))
+    with pytest.raises(ConfigError, match="has given this model other adapters"):
+        train(model, {"lora": {"r": 3}}, "run.dir=other")
+
+
+def test_adapters_alone_are_written_where_they_are_enough(base):
+    data = [{"input_ids": ids, "labels": ids} for ids in IDS]
+    hf = HuggingFace(lora=Lora(r=2), export_dtype="bf16")
+    job = config(None) | {"plugins": {"checkpoint": {}}}
+    model = AutoModelForCausalLM.from_pretrained(base, use_cache=False)
+    run = hookloop.train(job, task=task(model, data), plugins=[hf])
+    assert not Path("runs/run/hf/model.safetensors").exists()
+    saved = load_file("runs/run/hf/adapter_model.safetensors")
+    assert {weight.dtype for weight in saved.values()} == {torch.bfloat16}
+    assert main(["export-hf", "runs/run", "out", "--dtype", "trained"]) == 0
+    assert torch.equal(logits("out", AutoModelForCausalLM), logits(run.model))
+
+
+@pytest.mark.parametrize("kind", ["made anew", "altered", "altered, with pissa"])
+def test_a_base_that_was_never_published_is_kept(classifier, bert, kind):
+    model = Classifier.from_config(classifier().config) if kind == "made anew" else classifier()
+    model.bert.embeddings.word_embeddings.weight.data *= 30
+    init = {"init_lora_weights": "pissa"} if "pissa" in kind else {}
+    head = model.classifier.weight.clone()
+    run = train(model, {"lora": {"r": 2, "target_modules": ["value"], "peft_options": init}})
+    assert not torch.equal(run.model.classifier.weight, head)
+    assert main(["export-hf", "runs/run", "out", "--merge"]) == 0
+    for folder in ("runs/run/hf", "out"):
+        torch.testing.assert_close(logits(folder), logits(run.model))
+
+
+def test_an_export_needs_the_base_that_was_trained_on(bert, capsys):
+    shutil.copytree(bert, "own")
+    train(lambda: Classifier.from_pretrained("own", num_labels=3), LORA)
+    AutoModel.from_config(transformers.AutoConfig.from_pretrained("own")).save_pretrained("other")
+    Path("other/model.safetensors").replace("own/model.safetensors")
+    assert main(["export-hf", "runs/run", "out"]) == 2
+    assert "trained on other base weights" in capsys.readouterr().err
+    Path("runs/run/hf-base/blueprint.json").write_text("{")
+    assert main(["export-hf", "runs/run", "out"]) == 2
+    assert "hf-base cannot be read" in capsys.readouterr().err
+
+
+def test_frozen_weights_that_checkpoints_leave_out_are_exported(classifier):
+    model = classifier()
+    hookloop.freeze(model.bert.embeddings)
+    run = train(model)
+    assert "bert.embeddings.LayerNorm.bias" not in hookloop_checkpoint.load("runs/run")["model"]
+    assert main(["export-hf", "runs/run", "out"]) == 0
+    assert torch.equal(logits("out"), logits(run.model))
+
+
+@pytest.mark.parametrize("by", ["the plugin", "the task"])
+def test_added_tokens_are_trained_under_lora(bert, classifier, by):
+    tokenizer, model = AutoTokenizer.from_pretrained(bert), classifier()
+    new, options = len(tokenizer), LORA | {"add_tokens": ["<Fox>"]}
+    if by == "the task":
+        options = LORA
+        model.resize_token_embeddings(new + tokenizer.add_tokens(["<Fox>"]))
+    ids = IDS.index_fill(1, torch.tensor([0]), new)
+    data = [each | {"input_ids": row} for each, row in zip(DATA, ids, strict=True)]
+    collate = transformers.DataCollatorWithPadding(tokenizer, padding=False)
+    run = train(model, options, data=data, collate=collate)
+    assert main(["export-hf", "runs/run", "out", "--merge"]) == 0
+    for folder in ("runs/run/hf", "out"):
+        assert AutoTokenizer.from_pretrained(folder).encode("<Fox>")[-1] == new
+        torch.testing.assert_close(logits(folder, ids=ids), logits(run.model, ids=ids))
+    rows = Classifier.from_pretrained("out").get_input_embeddings().weight
+    assert torch.equal(rows[:new], classifier().get_input_embeddings().weight)
+    assert not torch.allclose(rows[new], rows[:new].mean(0), atol=1e-4)
+
+
+class Student(nn.Module):
+    def __init__(self, bert):
+        super().__init__()
+        self.teacher = AutoModel.from_pretrained(bert)
+        self.encoder = AutoModel.from_pretrained(bert)
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, input_ids, labels=None):
+        found = self.head(self.encoder(input_ids).last_hidden_state[:, 0])
+        loss = None if labels is None else nn.functional.cross_entropy(found, labels)
+        return transformers.modeling_outputs.SequenceClassifierOutput(loss=loss, logits=found)
+
+
+@pytest.mark.parametrize("options", [None, LORA], ids=["whole", "lora"])
+def test_a_model_inside_a_module_of_ones_own(bert, options):
+    model = Student(bert)
+    with pytest.raises(ConfigError, match=r"holds teacher and encoder\. Name the one"):
+        train(model, options)
+    with pytest.raises(ConfigError, match="Did you mean 'encoder'"):
+        train(model, {"module": "encodr"})
+    hookloop.freeze(model.teacher)
+    train(model, options)
+    assert (model.encoder.training, model.teacher.training) == (True, False)
+    assert main(["export-hf", "runs/run", "out"]) == 0
+    for folder in ("runs/run/hf", "out"):
+        again = Student(folder)
+        rest = load_file(f"{folder}/wrapper.safetensors")
+        assert rest.keys() == {"head.weight", "head.bias"}
+        again.load_state_dict(rest, strict=False)
+        assert torch.equal(logits(again), logits(model))
+
+
+def test_a_class_of_ones_own_with_a_weight_that_no_layer_owns(bert, monkeypatch):
+    Path("scaled_bert.py").write_text(
+        "import torch, transformers\n"
+        "class Scaled(transformers.BertForSequenceClassification):\n"
+        "    def __init__(self, config):\n"
+        "        super().__init__(config)\n"
+        "        self.scale = torch.nn.Parameter(torch.ones(()))\n"
+        "    def forward(self, **batch):\n"
+        "        found = super().forward(**batch)\n"
+        "        found.loss = found.loss and found.loss * self.scale\n"
+        "        return found\n"
+    )
+    monkeypatch.syspath_prepend(".")
+    model = __import__("scaled_bert").Scaled.from_pretrained(bert, num_labels=3)
+    model.scale.data.fill_(1.0)
+    train(model, LORA)
+    assert main(["export-hf", "runs/run", "out", "--merge"]) == 0
+    for folder in ("runs/run/hf", "out"):
+        assert load_file(f"{folder}/model.safetensors")["scale"] == model.scale < 1
+
+
+def test_models_that_the_plugin_cannot_serve(classifier, tune):
+    with pytest.raises(ConfigError, match="a Linear, is no PreTrainedModel"):
+        train(nn.Linear(1, 1))
+    adapted = peft.get_peft_model(classifier(), peft.LoraConfig())
+    with pytest.raises(ConfigError, match="has peft's adapters already"):
+        train(adapted)
+    with pytest.raises(ConfigError, match="hf-causal-lm does all that this plugin does"):
+        tune("plugins.hf={}", "run.dir=task")
+    with pytest.raises(ConfigError, match="added to the tokenizer that the task uses"):
+        train(classifier, {"add_tokens": ["<Fox>"]})
+    with pytest.raises(ConfigError, match=r"plugins\.hf\.lora\.target_modules: .* mean 'query'"):
+        train(classifier, {"lora": {"target_modules": ["querry"]}})
+    with pytest.raises(ConfigError, match=r"plugins\.hf\.processor: .* cannot be loaded"):
+        train(classifier, {"processor": str(Path.cwd())})
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_ranks_resume_and_end_as_one_does(classifier, strategy):
+    def job(*overrides):
+        still = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+        return train(lambda: classifier(**still), {"lora": {"r": 2}}, *overrides)
+
+    def on_a_rank():
+        spread = f"train={{strategy: {strategy}, shard: BertLayer}}"
+        return [job(spread, f"train.steps={steps}").step for steps in (1, 2)]
+
+    alone = job("run.dir=one")
+    assert on_ranks(2, on_a_rank) == [[1, 2]] * 2
+    assert main(["export-hf", "runs/run", "out", "--merge"]) == 0
+    for folder in ("runs/run/hf", "out"):
+        torch.testing.assert_close(logits(folder), logits(alone.model))
+    assert torch.equal(weights(job("run.dir=one")), weights(alone))
