@@ -137,8 +137,14 @@ def test_the_later_launch_wins_over_a_later_step_in_the_prefix(job, folder, else
     assert (folder.steps(), folder.steps("set_aside")) == ([2, 3, 6], [5])
 
 
+def upload_each(job, folder, *steps):
+    """A launch that pauses waits only for the upload of its last checkpoint."""
+    for step in steps:
+        job.train(pause_at=step, remote=folder.url)
+
+
 def test_a_rollback_of_the_folder_counts_as_a_launch(job, folder, elsewhere):
-    job.train(pause_at=5, every=2, remote=folder.url)
+    upload_each(job, folder, 2, 4, 5)
     shutil.copytree(job.dir, elsewhere.dir)
     assert main(["rollback", str(job.dir), "2"]) == 0
     assert folder.steps() == [2, 4, 5]
@@ -148,7 +154,7 @@ def test_a_rollback_of_the_folder_counts_as_a_launch(job, folder, elsewhere):
 
 
 def test_a_rollback_of_the_prefix_counts_as_a_launch_and_can_be_undone(job, folder):
-    job.train(pause_at=5, every=2, remote=folder.url)
+    upload_each(job, folder, 2, 4, 5)
     assert main(["rollback", folder.url, "2"]) == 0
     assert (folder.steps(), folder.steps("set_aside")) == ([2], [4, 5])
     assert main(["rollback", folder.url, "4"]) == 0
