@@ -76,7 +76,7 @@ def _line(names: list[str], cells: list[str], place: str) -> bytes:
     if len(cells) < len(names) or any(cells[len(names) :]):
         raise ConfigError(
             f"{place}: the row has {len(cells)} cells, but the first row, which must name the "
-            f"columns, has {len(names)}. {_QUOTING}"
+            f"columns, has {len(names)}. Remove any title above the names. {_QUOTING}"
         )
     row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
     try:
