@@ -15,10 +15,10 @@ _SPLIT_NAMES = {
 """What a saved `DatasetDict` may call each of our splits."""
 
 
-def find_files(patterns: Iterable[Path], split: str) -> list[Path]:
+def find_files(patterns: Iterable[Path] | Path | str, split: str) -> list[Path]:
     """Returns files and the folders of saved data sets. Of a `DatasetDict`, it takes `split`."""
     found = []
-    for path in map(Path, patterns):
+    for path in map(Path, [patterns] if isinstance(patterns, Path | str) else patterns):
         matches = [path] if path.exists() else sorted(path.parent.glob(path.name))
         if not matches and set("*?") & set(str(path.parent)):
             raise ValueError(f"{path}: only a file's name may have wildcards. List each folder.")

@@ -20,7 +20,7 @@ FORMS = (
     ("instruction", "output"),
     ("input_ids",),
 )
-"""The keys that make each form. A row that has several forms is read as the first of them."""
+"""The one or two keys that make each form. Of several forms in a row, the first counts."""
 
 SYSTEM_KEYS = ("system", "system_prompt")
 _TOOLS = ("tools", "functions")
@@ -44,7 +44,7 @@ def is_empty(value: object) -> bool:
 
 def forms_in(row: Row) -> list[tuple[str, ...]]:
     """The forms of which `row` has every key, less those that are only empty cells."""
-    forms: list[tuple[str, ...]] = [form for form in FORMS if all(key in row for key in form)]
+    forms: list[tuple[str, ...]] = [f for f in FORMS if f[0] in row and f[-1] in row]
     return [form for form in forms if not all(is_empty(row[key]) for key in form)] or forms
 
 
@@ -54,7 +54,7 @@ def take_sample(row: Row, preferred: Collection[str] = ()) -> Row:
     The sample has "text", or "prompt" and "completion", or "messages", or "input_ids". If any form
     has a `preferred` key, the others do not count.
     """
-    wanted = [form for form in FORMS if {*form} & {*preferred}] or FORMS
+    wanted = [form for form in FORMS if form[0] in preferred or form[-1] in preferred] or FORMS
     forms = [form for form in forms_in(row) if form in wanted]
     if ("text",) in forms and "text" not in preferred and not is_empty(row.get("completion")):
         forms.remove(("text",))  # This text is rather a prompt by another name.

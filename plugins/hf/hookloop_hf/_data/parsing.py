@@ -57,7 +57,7 @@ class RowParser:
             sample = take_sample(rest, preferred=named)
         except LineError as error:
             raise LineError(self._missing_column(row) or str(error)) from None
-        form_is_chosen = any(key in named for form in FORMS for key in form)
+        form_is_chosen = any(key in form for key in named for form in FORMS)
         losses = doubts + unused_in(rest, sample, form_is_chosen=form_is_chosen)
         usable = sample
         if has_system and not self.takes_system:

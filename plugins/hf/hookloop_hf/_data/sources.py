@@ -24,7 +24,12 @@ def _check_files(_source: object, field: "attrs.Attribute[Any]", patterns: list[
     find_files(patterns, field.name.rpartition("_")[0] or "train")
 
 
-def _check_dataset(_source: object, _field: object, dataset: str | Path | None) -> None:
+def _check_dataset(_source: object, _field: object, dataset: object) -> None:
+    if not isinstance(dataset, str | Path | None):
+        raise ValueError(
+            f"'dataset' takes a name or a folder, not a {type(dataset).__name__}. Write it with "
+            "save_to_disk, and name that folder."
+        )
     if isinstance(dataset, Path) and not dataset.is_dir():
         raise ValueError(f"{dataset} is no folder. Mend the path, or name a file in 'files'.")
 

@@ -36,7 +36,6 @@ def corpus(tokenizer):
         chatting = copy.copy(tokenizer)
         chatting.chat_template = template
         encoder = SampleEncoder(chatting, 1 << 20, len(tokenizer))
-        options |= {k: [v] for k, v in options.items() if "files" in k and isinstance(v, str)}
         return Corpus({"s": Source(**options)}, encoder, 0, Notices())
 
     return corpus

@@ -1,16 +1,18 @@
 """Held-out shares and the test split, and whole runs on them."""
 
 import json
+import re
 from pathlib import Path
 
 import pyarrow as pa
 import pytest
 import torch
+import yaml
 from pyarrow import parquet
 
 import hookloop
 from hookloop import ConfigError
-from support import plugin, rows
+from support import ROOT, plugin, rows
 
 TEXTS = [{"text": f"sample {n}"} for n in range(300)]
 SHARES = {"val_share": 0.1, "test_share": 0.2}
@@ -131,3 +133,13 @@ def test_a_resume_notices_changed_samples(job, caplog, changed):
         file.write_text(file.read_text().replace("{word} ", "{word}: "))
     job("task.sources.s.val_share=0", pause_at=2)
     assert "s: the training samples have changed since the checkpoint" in caplog.text
+
+
+def test_the_function_in_the_docs_is_named_as_they_show(base):
+    page = (ROOT / "docs/hf-data.md").read_text()
+    code, sources = re.search(r"```python\n(.*?)```\s*```yaml\n(.*?)```", page, re.S).groups()
+    Path("prepare.py").write_text(code)
+    Path("posts.csv").write_text("title,body,reply,score\na,,b,3\nc,d,e,4.5\n")
+    task = {"use": "hf-causal-lm", "model": str(base), **yaml.safe_load(sources)}
+    run = hookloop.train({"task": task, "train": {"epochs": 1, "device": "cpu"}})
+    assert (run.counters["all/samples"], run.counters["best/samples"]) == (2, 1)
