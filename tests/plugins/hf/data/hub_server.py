@@ -107,6 +107,8 @@ if __name__ == "__main__":
     found |= {"no revision": load(revision="v2"), "no split": load(split="tset")}
     requests.clear()
     found |= {"pinned": [load(revision=OLD), list(requests)]}
+    datasets.load_dataset("org/set", "fr", revision="v1")
     datasets.config.HF_HUB_OFFLINE = huggingface_hub.constants.HF_HUB_OFFLINE = True
     found |= {"offline": [load(), load(revision="v1")], "never fetched": load(revision=NEW)}
+    found |= {"prepared": [load(config="fr", revision=commit) for commit in (OLD, NEW)]}
     print(json.dumps(found))

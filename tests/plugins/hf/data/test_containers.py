@@ -74,6 +74,10 @@ def as_saved_dict(rows):
     datasets.DatasetDict(splits).save_to_disk("data")
 
 
+def as_parquet_with_json(rows):
+    datasets.Dataset.from_list(rows, on_mixed_types="use_json").to_parquet("data")
+
+
 WRITERS = {
     "gzip": lambda rows: gzip.compress(as_lines(rows)),
     "bzip2": lambda rows: bz2.compress(as_lines(rows)),
@@ -93,6 +97,7 @@ WRITERS = {
     "saved": as_saved,
     "saved-json": lambda rows: as_saved(rows, on_mixed_types="use_json"),
     "saved-dict": as_saved_dict,
+    "parquet-json": as_parquet_with_json,
 }
 
 
@@ -110,7 +115,7 @@ def test_text_stays_as_it_is(read, warned, kind):
     assert warned() == []
 
 
-@pytest.mark.parametrize("kind", ["array", "csv", "parquet", "saved", "saved-json"])
+@pytest.mark.parametrize("kind", ["array", "csv", "parquet", "saved", "saved-json", "parquet-json"])
 def test_a_tool_gets_none_of_the_others_arguments(read, write, warned, kind):
     found = read(store(kind, CHATS))
     assert found == read(write("plain", *CHATS))

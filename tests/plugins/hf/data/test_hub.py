@@ -30,7 +30,10 @@ def test_a_data_set_on_the_hub(tmp_path):
     assert "['en', 'fr']" in found["no config"]
     assert "'v2' doesn't exist" in found["no revision"]
     assert "no split 'tset'. Did you mean 'test'?" in found["no split"]
-    assert "cannot be loaded. ConnectionError" in found["never fetched"]
+    assert "cannot be loaded" in found["never fetched"]
+    # What load_dataset has left in the cache serves too, but not for another revision.
+    assert found["prepared"][0] == ["un"]
+    assert "has not been fetched before" in found["prepared"][1]
 
 
 @pytest.fixture
