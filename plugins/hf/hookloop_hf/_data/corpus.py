@@ -11,10 +11,11 @@ import numpy as np
 from hookloop import ConfigError
 from hookloop.kit import suggest
 from hookloop_hf._data.forms import record_of
+from hookloop_hf._data.packing import PackedText
 from hookloop_hf._data.parsing import RowParser
 from hookloop_hf._data.parts import parts_of
-from hookloop_hf._data.samples import Scan, SourceDataset, scan
-from hookloop_hf._data.sources import HELD_OUT, MixedDataset, Source
+from hookloop_hf._data.samples import Scan, scan
+from hookloop_hf._data.sources import HELD_OUT, MixedDataset, Samples, Source
 from hookloop_hf._notices import Notices
 from hookloop_hf._tokens.encoder import SampleEncoder
 from hookloop_hf._tokens.records import LineError
@@ -69,14 +70,14 @@ class Corpus:
                     f"{source}: the training samples have changed since the checkpoint"
                 )
 
-    def _samples(self, name: str, split: str) -> SourceDataset:
+    def _samples(self, name: str, split: str) -> Samples:
         source = self._sources[name]
         origin = "train" if split in source.shares else split
         if (name, origin) not in self._scans:
             self._scans[name, origin] = self._scan(name, origin)
         found = self._scans[name, origin]
         if samples := found.splits[split]:
-            return samples
+            return PackedText(samples, self._encoder.max_length) if source.pack else samples
         if any(found.splits.values()):
             why = "there are too few distinct samples to hold any out. Remove the share"
         elif found.left_out:
@@ -100,7 +101,7 @@ class Corpus:
                 )
         return found
 
-    def _warn_of_overlap(self, held_out: Mapping[str, SourceDataset], split: str) -> None:
+    def _warn_of_overlap(self, held_out: Mapping[str, Samples], split: str) -> None:
         """Warns of rows that are trained on too, as by a pattern such as `data/*.jsonl`."""
         trained = defaultdict(list)
         for found in self._scans.values():

@@ -1,7 +1,9 @@
 """Checks every row of a source once, shares the rows among the splits, and reads them back."""
 
+import copy
 import hashlib
 import json
+import sys
 import zlib
 from array import array
 from bisect import bisect_right
@@ -53,6 +55,15 @@ class SourceDataset:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> TokenizedSample:
+        return self._encode(index, self._encoder)
+
+    def uncut(self, index: int) -> TokenizedSample:
+        """The sample with all its tokens, however many it has."""
+        encoder = copy.copy(self._encoder)
+        encoder.max_length = sys.maxsize
+        return self._encode(index, encoder)
+
+    def _encode(self, index: int, encoder: SampleEncoder) -> TokenizedSample:
         file, row = self._row(index)
         [line] = file.lines([row])
         try:
@@ -61,7 +72,7 @@ class SourceDataset:
                     "`convert` kept this row at the launch, but now leaves it out. Have it decide "
                     "by the row alone."
                 )
-            return self._encoder.encode(parsed.record)
+            return encoder.encode(parsed.record)
         except LineError as error:
             raise ConfigError(f"{file.place(row)}: {error}") from error.__cause__
 

@@ -13,18 +13,20 @@ import numpy as np
 from hookloop import Function
 from hookloop.kit import suggest
 from hookloop_hf._data.files import find_files
+from hookloop_hf._data.packing import PackedText
 from hookloop_hf._data.samples import SourceDataset, locate
 from hookloop_hf._data.unused import MEANINGFUL_KEYS
 from hookloop_hf._tokens.encoder import TokenizedSample
 
 HELD_OUT = ("val", "test")
+Samples = SourceDataset | PackedText
 
 
 def _check_files(_source: object, field: "attrs.Attribute[Any]", patterns: list[Path]) -> None:
     find_files(patterns, field.name.rpartition("_")[0] or "train")
 
 
-def _check_dataset(_source: object, _field: object, dataset: object) -> None:
+def _check_dataset(_source: object, _field: object, dataset: Any) -> None:
     if not isinstance(dataset, str | Path | None):
         raise ValueError(
             f"'dataset' takes a name or a folder, not a {type(dataset).__name__}. Write it with "
@@ -88,6 +90,9 @@ class Source:
     convert: Function | Callable[[dict[str, Any]], Any] | None = None
     """A function, as in `prepare.py:to_chat`, that takes a row and returns a sample, or None to
     leave the row out."""
+    pack: bool = False
+    """Put plain texts end to end, and cut them into rows of `max_length` tokens, which are then
+    the samples. No text sees another, and none is truncated."""
     weight: float | None = attrs.field(default=None, validator=_check_weight)
     """Its share of the training samples, against the other sources' weights. Give all sources
     one, or none: each sample then comes once an epoch."""
@@ -137,7 +142,7 @@ class MixedDataset:
     """
 
     def __init__(
-        self, sources: Mapping[str, SourceDataset], weights: Sequence[float] = (), seed: int = 0
+        self, sources: Mapping[str, Samples], weights: Sequence[float] = (), seed: int = 0
     ) -> None:
         self.sources = sources
         sizes = [len(samples) for samples in sources.values()]
@@ -160,11 +165,16 @@ class MixedDataset:
         self._epoch = epoch
 
     def __getitem__(self, index: int) -> tuple[str, TokenizedSample]:
+        name, place = self.origin(index)
+        return name, self.sources[name][place]
+
+    def origin(self, index: int) -> tuple[str, int]:
+        """The source that gives this epoch's sample of that index, and its place there."""
         which, place = locate(self._starts, index)
         name = self._names[which]
         if (order := self._orders.get(name)) is not None:
             place = int(order[(self._epoch * self.quotas[name] + place) % len(order)])
-        return name, self.sources[name][place]
+        return name, place
 
 
 def _apportion(total: int, weights: Sequence[float]) -> list[int]:
