@@ -7,8 +7,6 @@ flat, with the name and the arguments at its top. The arguments are an object, o
 import json
 from typing import Any, TypeAlias
 
-from hookloop_hf._tokens.records import LineError, shown
-
 Message: TypeAlias = dict[str, Any]
 Call: TypeAlias = dict[str, Any]
 
@@ -18,14 +16,18 @@ def without_nulls(found: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in found.items() if value is not None}
 
 
-def checked_call(call: Any) -> Any:
+def tidy_calls(given: Any) -> Any:
+    """A message's `tool_calls`, which a table may hold as JSON text."""
+    calls = _decoded(given) if isinstance(given, str) else given
+    return [tidy_call(call) for call in calls] if isinstance(calls, list) else given
+
+
+def tidy_call(call: Any) -> Any:
     """The call without nulls, and with arguments that are encoded once at most."""
     if not isinstance(call, dict):
         return call  # A template of the user's own may know what to make of it.
     call = without_nulls(call)
     function = without_nulls(function_of(call))
-    if not isinstance(name := function.get("name", ""), str):
-        raise LineError(f'a call\'s "name" must be text in quotes, not {shown(name)}.')
     arguments = function.get("arguments")
     if arguments == "":
         function["arguments"] = "{}"

@@ -1,5 +1,6 @@
 """Writes a conversation by the tokenizer's template, and finds the assistant's turns in it."""
 
+from contextlib import suppress
 from typing import Any
 
 import attrs
@@ -33,7 +34,7 @@ class ChatTemplate:
 
     def check(self, chat: Chat) -> list[str]:
         """A sentence for each kind of thing that the template leaves out of `chat`."""
-        text = self._text(translate(chat, self._dialect))
+        _, text = self._render(chat)
         tracing = Tracing(chat)
         shape = repr(tracing.chat)
         if shape not in self._losses:
@@ -43,16 +44,24 @@ class ChatTemplate:
         return list(self._losses[shape]) or words_cut(chat, text)
 
     def write(self, chat: Chat) -> WrittenChat:
-        chat = translate(chat, self._dialect)
-        text = self._text(chat)
+        chat, text = self._render(chat)
         return WrittenChat(text, [self.finder.find(chat, turn, text) for turn in chat.turns])
 
     def _trace(self, tracing: Tracing) -> list[str]:
         try:
-            text = self._text(translate(tracing.chat, self._dialect))
+            _, text = self._render(tracing.chat)
         except LineError:  # The template wants particular values, which the sample itself has.
             return []
         return tracing.losses(text)
 
-    def _text(self, chat: Chat) -> str:
-        return render(self._tokenizer, chat.messages, chat.tools)
+    def _render(self, chat: Chat) -> tuple[Chat, str]:
+        """The conversation as the template was given it, and its text."""
+        translated = translate(chat, self._dialect)
+        try:
+            return translated, render(self._tokenizer, translated.messages, translated.tools)
+        except LineError:
+            # A template may refuse a message that it would pass over in its first form, such as a
+            # system message in mid-conversation. That is a loss to report, and no reason to stop.
+            with suppress(LineError):
+                return chat, render(self._tokenizer, chat.messages, chat.tools)
+            raise

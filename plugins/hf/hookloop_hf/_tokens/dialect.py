@@ -176,6 +176,11 @@ class Dialect:
         return not self.writes_calls or self.probe(ASKING, self.calling(2)).count(VALUE) > 1
 
     @cached_property
+    def writes_text_after_calls(self) -> bool:
+        text = self.probe(ASKING, self.calling() | {"content": ANSWER})
+        return ANSWER in text.partition(VALUE)[2]
+
+    @cached_property
     def reads_function_call(self) -> bool:
         call = {"name": NAME, "arguments": json.dumps(_ARGUMENTS)}
         text = self.probe(ASKING, say("assistant", "", function_call=call))

@@ -1,5 +1,7 @@
 """Turns a record into tokens, and marks those that the loss is on."""
 
+import copy
+import sys
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import takewhile
@@ -58,6 +60,12 @@ class SampleEncoder:
         # Padding is masked by position, so any id will do, and an EOS that pads is still learnt.
         usable = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
         self.pad_id: int = next(i for i in usable if i is not None and i < vocab_size)
+
+    def uncut(self) -> "SampleEncoder":
+        """The same encoder without a maximum length."""
+        other = copy.copy(self)
+        other.max_length = sys.maxsize
+        return other
 
     def check(self, record: Record) -> list[str]:
         """All that can be checked without the cost of tokenizing.

@@ -104,10 +104,9 @@ class Tracing:
         for is_written, value in zip(written, calling.values, strict=True):
             if is_written and value and value not in text:
                 found.append(_ARGUMENTS)
-        if calling.is_learnt and calling.text:
-            before = text[: max(0, text.find(calling.text[-1]))]
-            replies = self._texts[calling.index + 1 : calling.index + 2]
-            if any(word in before for reply in replies for word in reply):
+        for next_message in self._texts[calling.index + 1 : calling.index + 2]:
+            after = text.partition(next_message[0])[2] if next_message else ""
+            if calling.is_learnt and any(word in after for word in calling.text):
                 found.append(_AFTER_REPLY)
         return found
 
@@ -160,7 +159,6 @@ class Tracing:
         if role == "assistant" and CLOSE in pieces:
             end = pieces.index(CLOSE)
             thought = range(pieces.index(OPEN) if OPEN in pieces[:end] else 0, end)
-        words = []
         for index in range(0, len(pieces), 2):
             if not pieces[index].strip():
                 pieces[index] = ""
@@ -168,8 +166,7 @@ class Tracing:
                 pieces[index] = self._word(_REASONING if is_learnt else None)
             else:
                 pieces[index] = self._word(lost)
-                words.append(pieces[index])
-        self._texts.append(words)
+        self._texts.append(list(filter(None, pieces[::2])))
         return "".join(pieces)
 
     def _call(self, call: Call, calling: _Calling) -> Call:

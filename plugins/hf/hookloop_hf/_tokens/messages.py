@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from hookloop_hf._tokens.calls import Message, checked_call, without_nulls
+from hookloop_hf._tokens.calls import Message, tidy_call, tidy_calls, without_nulls
 from hookloop_hf._tokens.records import Chat, LineError, shown, text_in
 
 REPLY_ROLES = ("tool", "function", "ipython")
@@ -64,23 +64,20 @@ def _checked(message: Message) -> Message:
     message["role"] = role.lower()
     if (weight := message.get("weight", 1)) not in (0, 1):
         raise LineError(f'a message\'s "weight" must be 0 or 1, not {shown(weight)}.')
-    _check_calls(message)
+    _tidy_calls(message)
+    if any(map(message.get, ("tool_calls", "function_call", *REASONING_KEYS))):
+        message.setdefault("content", "")
     _join_content(message)
     text_in(message, "content")
     return message
 
 
-def _check_calls(message: Message) -> None:
-    if calls := message.get("tool_calls"):
-        if isinstance(calls, list):
-            message["tool_calls"] = [checked_call(call) for call in calls]
-    else:
-        # Templates ask whether the key is there, and then fail or write an empty call.
-        message.pop("tool_calls", None)
+def _tidy_calls(message: Message) -> None:
+    # Templates ask whether the key is there, so an empty list would fail or give an empty call.
+    if calls := tidy_calls(message.pop("tool_calls", None)):
+        message["tool_calls"] = calls
     if call := message.get("function_call"):
-        message["function_call"] = checked_call(call)
-    if calls or call or any(map(message.get, REASONING_KEYS)):
-        message.setdefault("content", "")
+        message["function_call"] = tidy_call(call)
 
 
 def _join_content(message: Message) -> None:

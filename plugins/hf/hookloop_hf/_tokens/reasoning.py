@@ -8,9 +8,10 @@ from hookloop_hf._tokens.messages import REASONING_KEYS
 OPEN, CLOSE = "<think>", "</think>"
 TAGS = re.compile(f"({OPEN}|{CLOSE})")
 
-_HIDDEN_OPEN, _HIDDEN_CLOSE = "hookloop-reasoning-opens", "hookloop-reasoning-closes"
-# With the tags that the template writes for a turn in which it sees no reasoning.
-_HIDDEN_START = re.compile(rf"(?:{OPEN}\s*)?(?:{CLOSE}\s*)?{_HIDDEN_OPEN}")
+_HIDDEN = {OPEN: "hookloop-reasoning-opens", CLOSE: "hookloop-reasoning-closes"}
+_START = "hookloop-content-starts"
+# A template that sees no reasoning in a turn may write the tags of an empty one.
+_EMPTY_REASONING = re.compile(rf"(?:{OPEN}\s*)?(?:{CLOSE}\s*)?{_START}")
 
 
 def reasoning_of(message: Message) -> str:
@@ -35,13 +36,13 @@ def move_out_of_content(message: Message, key: str) -> None:
 
 def hide(content: str) -> str:
     """The content in a form in which no template finds reasoning to cut. `reveal` undoes it."""
-    content = content.lstrip()
     # A prompt that opens the reasoning itself leaves the answer with the closing tag alone.
-    opened = content.removeprefix(OPEN) if content.startswith(OPEN) else f"\n{content}"
-    return _HIDDEN_OPEN + opened.replace(CLOSE, _HIDDEN_CLOSE)
+    opening = "" if OPEN in content.partition(CLOSE)[0] else f"{OPEN}\n"
+    return _START + TAGS.sub(lambda tag: _HIDDEN[tag[0]], opening + content.lstrip())
 
 
 def reveal(text: str) -> str:
-    if _HIDDEN_OPEN not in text:
+    if _START not in text:
         return text
-    return _HIDDEN_START.sub(OPEN, text).replace(_HIDDEN_CLOSE, CLOSE)
+    text = _EMPTY_REASONING.sub("", text)
+    return text.replace(_HIDDEN[OPEN], OPEN).replace(_HIDDEN[CLOSE], CLOSE)

@@ -134,11 +134,12 @@ def _place_reasoning_of(message: Message, dialect: Dialect, *, is_current: bool)
     is_wanted = message[_LEARNT] and (is_current or dialect.think_tags != "cut")
     if thought and is_wanted:
         reasoning.move_into_content(message)
-    if dialect.think_tags == "kept" or reasoning.CLOSE not in message["content"]:
+    if reasoning.CLOSE not in message["content"]:
         return
-    if key:
+    comes_too_late = bool(calls_in(message)) and dialect.writes_text_after_calls
+    if key and (dialect.think_tags != "kept" or comes_too_late):
         reasoning.move_out_of_content(message, key)
-    elif is_wanted or dialect.think_tags == "doubled":
+    elif dialect.think_tags == "doubled" or (dialect.think_tags == "cut" and is_wanted):
         message["content"] = reasoning.hide(message["content"])
 
 
