@@ -1,5 +1,6 @@
 """Spreads a model over the ranks, with DDP or FSDP."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ from hookloop._distributed.topology import Topology
 from hookloop._model.half_weights import HALF_TYPES, half_weights
 from hookloop._model.meta_init import materialise
 from hookloop._model.modules import children_first, has_forward, is_meta, of_classes, tensors_of
+from hookloop.kit import is_sharded
 
 
 class CoreDDP(DistributedDataParallel):
@@ -57,7 +59,7 @@ def parallelize(
 
 
 def _take_rank_zeros_weights(model: nn.Module, device: torch.device) -> None:
-    for tensor in tensors_of(model):
+    for tensor in itertools.filterfalse(is_sharded, tensors_of(model)):
         on_device = tensor.detach().to(device).contiguous()
         dist.broadcast(on_device, 0)
         tensor.detach().copy_(on_device)
@@ -76,17 +78,22 @@ def _shard(
     exempt = of_classes(model, options.gather_in_fp32, "train.gather_in_fp32")
     outermost = _callable_parts(model)
 
-    def shard_if_unit(module: nn.Module) -> None:
+    def is_unit(module: nn.Module) -> bool:
         # `in` would not do, because a torchmetrics object claims to equal anything.
-        if any(module is each for each in (*units, *outermost)):
+        return any(module is each for each in (*units, *outermost))
+
+    def shard_if_unit(module: nn.Module) -> None:
+        if is_unit(module):
             # Between passes the parameters are then always shards, for plugins and the optimizer.
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
 
     if is_meta(model):
         materialise(model, device, finished=shard_if_unit)
     else:
-        _take_rank_zeros_weights(model, device)
+        # One unit at a time, so that weights which are mapped from a file are never all in memory.
         for module in children_first(model):
+            if is_unit(module) or module is model:
+                _take_rank_zeros_weights(module, device)
             shard_if_unit(module)
     # Without this, ranks that used different parameters would add up unrelated gradients.
     for part in outermost:

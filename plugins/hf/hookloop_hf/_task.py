@@ -12,13 +12,14 @@ from torch import nn
 from hookloop import ConfigError, Mean, Run, hookimpl
 from hookloop_hf._data.corpus import Corpus, check_sources
 from hookloop_hf._data.sources import MixedDataset, Source
-from hookloop_hf._forward.batches import Batch, collate, has_its_own_mask
-from hookloop_hf._forward.probe import choose_scorer
-from hookloop_hf._forward.scorer import Scorer
-from hookloop_hf._model.loading import load_config, load_model, load_tokenizer
+from hookloop_hf._forward.batches import Batch, collate
+from hookloop_hf._forward.loss import CausalLoss
+from hookloop_hf._model.kernels import settle_kernels
+from hookloop_hf._model.loading import load_config, load_model, load_model_to_shard, load_tokenizer
 from hookloop_hf._model.options import Pretrained
 from hookloop_hf._model.saving import write_result
 from hookloop_hf._notices import Notices
+from hookloop_hf._sharding import BUILDING_HOOKS, can_load_in_shards
 from hookloop_hf._tokens.encoder import SampleEncoder, build_encoder
 
 
@@ -35,10 +36,9 @@ class CausalLM(Pretrained):
     """Give the model each batch padded and masked, and have it compute all logits. It is slower,
     and is for code that hooks into the model and expects that."""
 
-    _scorer: Scorer = attrs.field(init=False, repr=False)
-    _began_plain: bool = attrs.field(init=False, repr=False, default=False)
-    _trusts_lengths: bool | None = attrs.field(init=False, repr=False, default=None)
-    _aux_loss_weight: float = attrs.field(init=False, repr=False)
+    _loss: CausalLoss = attrs.field(init=False, repr=False)
+    _loads_in_shards: bool = attrs.field(init=False, repr=False, default=False)
+    _fill_shards: Callable[[], None] | None = attrs.field(init=False, repr=False, default=None)
     _tokenizer: Any = attrs.field(init=False, repr=False)
     _encoder: SampleEncoder = attrs.field(init=False, repr=False)
     _corpus: Corpus = attrs.field(init=False, repr=False)
@@ -56,7 +56,10 @@ class CausalLM(Pretrained):
 
     @hookimpl
     def build_model(self) -> nn.Module:
-        model = load_model(self)
+        if self._loads_in_shards:
+            model, self._fill_shards = load_model_to_shard(self)
+        else:
+            model = load_model(self)
         trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
         total = sum(p.numel() for p in model.parameters())
         self._notices.info(f"training {trained:,} of {total:,} parameters of {self.model}")
@@ -67,39 +70,26 @@ class CausalLM(Pretrained):
             )
         return model
 
+    @hookimpl(wrapper=True, specname="build_model")
+    def _settle_kernels(self, run: Run) -> Generator[None, nn.Module, nn.Module]:
+        model = yield
+        settle_kernels(model, run, wanted=True)  # It has the hub's only if the user asked for them.
+        return model
+
     @hookimpl(wrapper=True)
     def parallelize(self, run: Run, model: nn.Module) -> Generator[None, nn.Module, nn.Module]:
-        """The model is first on its device here, and has the same weights in every launch."""
         wrapped = yield
+        fill_shards, self._fill_shards = self._fill_shards, None
+        if fill_shards:
+            fill_shards()
+        # No checkpoint has been loaded yet, so each launch of a run comes to the same choice.
         if not self.plain_forward:
-            options = run.config.train
-            self._scorer = (
-                choose_scorer(
-                    model,
-                    wrapped,
-                    run.device,
-                    precision=options.precision,
-                    compiles=bool(options.compile),
-                    has_aux_loss=bool(self._aux_loss_weight),
-                )
-                or self._scorer
-            )
+            self._loss.fit_to(run, model, wrapped)
         return wrapped
 
     @hookimpl
     def compute_loss(self, run: Run, model: nn.Module, batch: Batch) -> dict[str, Mean]:
-        # Not the model's own loss, which is one mean, and takes a softmax of prompts and padding.
-        total, losses, output = self._scorer.score(model, batch, trusts_lengths=self._trusts(batch))
-        loss, counts = total / max(1, len(losses)), batch["counts"]
-        if self._aux_loss_weight and run.split == "train":  # it is no part of a perplexity
-            loss = loss + self._aux_loss_weight * output.aux_loss
-
-        result = {"loss": Mean(loss, len(losses))}
-        parts = losses.split([count["targets"] for count in counts.values()])
-        for source, part in zip(counts, parts, strict=True):
-            result[f"{source}/loss"] = Mean(part.mean(), len(part))
-        _count(run, counts)
-        return result
+        return self._loss(run, model, batch)
 
     @hookimpl
     def derive_metrics(self, run: Run, metrics: Mapping[str, float]) -> dict[str, float]:
@@ -134,50 +124,25 @@ class CausalLM(Pretrained):
         return str(self._tokenizer.decode(ids))
 
     def state_dict(self) -> dict[str, Any]:
-        return {**self._corpus.state_dict(), "began_plain": self._began_plain}
+        return {**self._corpus.state_dict(), "began_plain": self._loss.began_plain}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._corpus.load_state_dict(state)
         # Version 0.1 had only the plain forward pass, and dropout's draws follow a pass's shape.
-        self._began_plain = state.get("began_plain", True)
-        if self._began_plain:
-            self._scorer = Scorer(self._scorer.config)
-
-    def _trusts(self, batch: Batch) -> bool:
-        """To look at a batch is to wait for its device, so there the first stands for them all."""
-        if batch["input_ids"].is_cpu or self._trusts_lengths is None:
-            self._trusts_lengths = has_its_own_mask(batch)
-        return self._trusts_lengths
+        self._loss.began_plain = state.get("began_plain", True)
 
     def _prepare(self, run: Run) -> None:
         if run.config.train.meta_init:
             raise ConfigError("train.meta_init would discard the pretrained weights. Leave it out.")
         self._notices = Notices(run.rank == 0)
         config = load_config(self)
-        self._aux_loss_weight = _aux_loss_weight_of(config)
-        self._scorer, self._began_plain, self._trusts_lengths = Scorer(config), False, None
+        self._loss = CausalLoss(config)
+        is_extended = any(
+            getattr(type(self), hook) is not getattr(CausalLM, hook) for hook in BUILDING_HOOKS
+        )
+        self._loads_in_shards = can_load_in_shards(
+            run, self, self._notices, is_extended=is_extended
+        )
         self._tokenizer = load_tokenizer(self)
         self._encoder = build_encoder(self, config, self._tokenizer, self.max_length)
         self._corpus = Corpus(self.sources, self._encoder, run.config.run.seed, self._notices)
-
-
-def _aux_loss_weight_of(config: Any) -> float:
-    """The weight of the loss that spreads tokens over experts, if the model is to have one."""
-    if not getattr(config, "output_router_logits", False):
-        return 0.0
-    if not hasattr(config, "router_aux_loss_coef"):
-        raise ConfigError(
-            "task.model: its config has no router_aux_loss_coef to weigh the router's loss by. "
-            "Set task.model_options.output_router_logits to false."
-        )
-    return float(config.router_aux_loss_coef)
-
-
-def _count(run: Run, counts: Mapping[str, Mapping[str, int]]) -> None:
-    run.count("tokens", sum(found["tokens"] for found in counts.values()))
-    for source, found in counts.items():
-        for kind in filter(found.get, found):  # a row shows truncation only where there is any
-            if run.split == "train":
-                run.count(f"{source}/{kind}", found[kind])
-            elif kind in ("tokens", "truncated"):
-                run.collect(f"hf/{source}/{kind}", torch.tensor([found[kind]]))

@@ -4,14 +4,15 @@ transformers takes seconds to import, so that waits until there is something to 
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from hookloop import ConfigError
+from hookloop_hf._model.deferred import DeferredWeights
 from hookloop_hf._model.dtypes import DTYPES
 from hookloop_hf._model.frozen_base import checksum_of
 from hookloop_hf._model.lora import adapt
@@ -55,12 +56,35 @@ def load_tokenizer(options: Pretrained) -> Any:
 
 
 def load_model(options: Pretrained) -> nn.Module:
-    model, ids = load_base(options), _added_ids(options)
+    model = load_base(options)
+    return _prepared(model, options, checksum_of(model.parameters() if options.lora else ()))
+
+
+def load_model_to_shard(options: Pretrained) -> tuple[nn.Module, Callable[[], None]]:
+    """The model without most of its weights, and what reads those into it once it is sharded."""
+    vocab_size = load_base_config(options).get_text_config().vocab_size
+    weights = DeferredWeights(lambda: load_base(options), vocab_size)
+    base, checksum = weights.later() if options.lora else (), checksum_of(())
+    if options.lora:
+        # peft makes copies of these modules, so they must have their weights by then.
+        ends, named = options.lora.modules_to_save, weights.model.named_modules()
+        copied = {
+            part for name, each in named if name.endswith(tuple(ends)) for part in each.modules()
+        }
+        weights.fill(only=copied.__contains__)
+
+    def fill() -> None:
+        weights.fill()
+        checksum.copy_(checksum_of(base))
+
+    return _prepared(weights.model, options, checksum), fill
+
+
+def _prepared(model: nn.Module, options: Pretrained, checksum: Tensor) -> nn.Module:
+    """`model` with its added tokens and its adapters."""
+    grow_embeddings(model, ids := _added_ids(options))
     if options.lora is None:
-        grow_embeddings(model, ids)
         return model
-    checksum = checksum_of(model.parameters())
-    grow_embeddings(model, ids)
     adapted = adapt(
         model,
         options.lora,
