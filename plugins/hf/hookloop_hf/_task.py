@@ -11,6 +11,7 @@ from torch import nn
 
 from hookloop import ConfigError, Mean, Run, hookimpl
 from hookloop_hf._data.corpus import Corpus, check_sources
+from hookloop_hf._data.lengths import MeasuredDataset
 from hookloop_hf._data.sources import MixedDataset, Source
 from hookloop_hf._forward.batches import Batch, collate
 from hookloop_hf._forward.loss import CausalLoss
@@ -25,10 +26,10 @@ from hookloop_hf._tokens.encoder import SampleEncoder, build_encoder
 
 @attrs.define(kw_only=True, eq=False)
 class CausalLM(Pretrained):
-    """Fine-tunes a Hugging Face causal language model on JSON Lines files."""
+    """Fine-tunes a Hugging Face causal language model on text, completions or chats."""
 
     sources: dict[str, Source] = attrs.field(validator=check_sources)
-    """The data, by name: lines of `text`, of `prompt` and `completion`, or of `messages`."""
+    """The data, by name."""
     max_length: int | None = attrs.field(default=None, validator=optional(ge(2)))
     """A sample's tokens beyond this many are cut off. Default: 1024, or the model's context if
     that is shorter."""
@@ -45,10 +46,12 @@ class CausalLM(Pretrained):
     _notices: Notices = attrs.field(init=False, repr=False, factory=Notices)
 
     @hookimpl
-    def build_dataset(self, run: Run, split: str) -> MixedDataset | None:
+    def build_dataset(self, run: Run, split: str) -> MixedDataset | MeasuredDataset | None:
         if split == "train":  # It is asked for first.
             self._prepare(run)
-        return self._corpus.dataset(split)
+        mix = self._corpus.dataset(split)
+        in_tokens = run.config.train.micro_batch_tokens is not None
+        return MeasuredDataset(mix, run) if mix is not None and in_tokens else mix
 
     @hookimpl
     def build_collate(self) -> Callable[[list[Any]], Batch]:

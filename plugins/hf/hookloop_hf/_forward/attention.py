@@ -66,8 +66,9 @@ def kept_apart(
 @functools.cache
 def _register() -> None:
     from transformers import AttentionInterface
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    attend = functools.partial(_attend, AttentionInterface()["sdpa"])
+    attend = functools.partial(_attend, ALL_ATTENTION_FUNCTIONS["sdpa"])
     # A layer that is computed again in the backward pass asks for "sdpa", with the same keywords.
     for name in (_WITHOUT_MASK, "sdpa"):
         AttentionInterface.register(name, attend)

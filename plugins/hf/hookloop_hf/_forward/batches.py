@@ -6,6 +6,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
+from hookloop_hf._data.packing import PackedRow
 from hookloop_hf._tokens.encoder import NO_LABEL, TokenizedSample
 
 
@@ -49,7 +50,10 @@ def collate(samples: list[tuple[str, TokenizedSample]], pad_id: int) -> Batch:
         labels=padded([tokens.labels for _, tokens in samples], NO_LABEL),
         scored=torch.tensor([at for places in scored.values() for at in places], dtype=torch.long),
         counts={source: dict(found) for source, found in counts.items()},
-        lengths=tuple((len(tokens.ids),) for _, tokens in samples),
+        lengths=tuple(
+            tokens.lengths if isinstance(tokens, PackedRow) else (len(tokens.ids),)
+            for _, tokens in samples
+        ),
     )
 
 

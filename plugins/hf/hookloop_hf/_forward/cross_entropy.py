@@ -17,7 +17,7 @@ def chunked_cross_entropy(hidden: Tensor, head: nn.Linear, labels: Tensor) -> tu
     autocasts = torch.is_autocast_enabled(device)
     dtype = torch.get_autocast_dtype(device) if autocasts else hidden.dtype
     with torch.autocast(device, enabled=False):
-        result: tuple[Tensor, Tensor] = _Chunked.apply(
+        result: tuple[Tensor, Tensor] = _Chunked.apply(  # type: ignore[no-untyped-call]
             hidden, head.weight, head.bias, labels, dtype, torch.is_grad_enabled()
         )
     return result

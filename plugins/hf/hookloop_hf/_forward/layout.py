@@ -1,5 +1,6 @@
 """Rearranges a padded batch's tokens into the inputs of forward passes that waste less."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -79,4 +80,7 @@ def in_one_row(ids: Tensor, spans: Sequence[Span]) -> Pass:
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Copies to the device without waiting for the work that it has in hand."""
+    if device.type not in ("cpu", "mps"):
+        with contextlib.suppress(RuntimeError):  # Not every back end has pinned memory.
+            tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)

@@ -1,8 +1,7 @@
 """Runs a batch through a causal model, and returns the losses at its targets."""
 
-import functools
 from collections.abc import Sequence
-from contextlib import nullcontext
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import attrs
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from hookloop_hf._forward.attention import kept_apart
 from hookloop_hf._forward.batches import Batch
 from hookloop_hf._forward.heads import AllLogits, Call, Head
-from hookloop_hf._forward.layout import Pass, Span, grouped, in_one_row, in_rows, send, spans_of
+from hookloop_hf._forward.layout import Pass, grouped, in_one_row, in_rows, send, spans_of
 
 Layout = Literal["grouped", "padded", "masked"]
 """How sequences are put in rows: a pass for each group of about one length, or one pass that is
@@ -52,31 +51,25 @@ class Scorer:
         """The passes, which add to `outputs`, and the places in them that predict the targets."""
         ids, before_targets = batch["input_ids"], batch["scored"] - 1
 
-        def call(inputs: dict[str, Any], packed: Sequence[Span] = ()) -> Tensor:
-            lengths = [span.length for span in packed]
-            with (
-                kept_apart(self.config, lengths, ids.device) if packed else nullcontext({}) as more
-            ):
-                outputs.append(model(**inputs, **more, use_cache=False))
-            logits: Tensor = outputs[-1].logits
-            return logits
+        def call(inputs: dict[str, Any]) -> Any:
+            outputs.append(model(**inputs, use_cache=False))
+            return outputs[-1].logits
+
+        def call_packed(inputs: dict[str, Any]) -> Any:
+            with kept_apart(self.config, [span.length for span in spans], ids.device) as more:
+                return call(inputs | more)
 
         spans = spans_of(batch["lengths"], ids.shape[1]) if trusts_lengths else []
-        if not spans or (
-            self.layout == "masked" and not self.packs_up_to and len(spans) == len(ids)
-        ):
-            as_it_is = {"input_ids": ids, "attention_mask": batch["attention_mask"]}
-            return [functools.partial(call, as_it_is)], before_targets
-        is_packed = spans[-1].length < spans[0].length <= self.packs_up_to
-        passes = [in_one_row(ids, spans)] if is_packed else self._in_rows(ids, spans)
-        calls: list[Call] = [
-            functools.partial(call, each.inputs, spans if is_packed else ()) for each in passes
-        ]
-        return calls, _destinations(passes, ids)[before_targets]
-
-    def _in_rows(self, ids: Tensor, spans: list[Span]) -> list[Pass]:
-        groups = grouped(spans) if self.layout == "grouped" else [spans]
-        return [in_rows(ids, group, masked=self.layout == "masked") for group in groups]
+        if spans and spans[0].length <= self.packs_up_to:
+            row = in_one_row(ids, spans)
+            return [partial(call_packed, row.inputs)], _destinations([row], ids)[before_targets]
+        if spans and (self.layout != "masked" or len(spans) > len(ids)):
+            groups = grouped(spans) if self.layout == "grouped" else [spans]
+            passes = [in_rows(ids, group, masked=self.layout == "masked") for group in groups]
+            calls: list[Call] = [partial(call, each.inputs) for each in passes]
+            return calls, _destinations(passes, ids)[before_targets]
+        as_it_is = {"input_ids": ids, "attention_mask": batch["attention_mask"]}
+        return [partial(call, as_it_is)], before_targets
 
 
 def _destinations(passes: Sequence[Pass], ids: Tensor) -> Tensor:

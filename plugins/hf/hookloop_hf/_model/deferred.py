@@ -5,6 +5,7 @@ casts them. So it runs twice, one tensor at a time. The first pass gives the mod
 take no memory for its matrices. The second, once that model is sharded, copies each matrix's share.
 """
 
+import ctypes
 import mmap
 import os
 from collections.abc import Callable, Iterator
@@ -76,6 +77,7 @@ class DeferredWeights:
             zeros: Any = nn.Parameter(_untouched_zeros(loaded), loaded.requires_grad)
             zeros._is_hf_initialized = True
             given.add(zeros)
+            _return_freed_memory()
             return zeros  # type: ignore[no-any-return]
 
         given: set[Tensor] = set()
@@ -86,7 +88,7 @@ class DeferredWeights:
             return safe_open(*args, **options | {"backend": "pread"})
 
         with (
-            register_module_parameter_registration_hook(divert),
+            register_module_parameter_registration_hook(divert),  # type: ignore[arg-type]
             mock.patch.object(modeling_utils, "safe_open", unmapped),
             mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # It would read ahead.
         ):
@@ -98,6 +100,12 @@ def _untouched_zeros(like: Tensor) -> Tensor:
     """Fresh pages take no memory until they are written, unlike those that malloc uses again."""
     pages = mmap.mmap(-1, max(like.nbytes, 8), flags=mmap.MAP_PRIVATE)
     return torch.frombuffer(pages, dtype=like.dtype)[: like.numel()].view(like.shape)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps freed matrices of under 32 MB as gaps in its heap, which add up to the model."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _share_of(whole: Tensor, target: Any) -> Tensor:
