@@ -17,12 +17,10 @@ from hookloop_hf._model.options import Pretrained, Tuning
 from hookloop_hf._model.origin import find_origin, source_of
 from hookloop_hf._model.published import find_processor, held_processor, load_published_dtype
 from hookloop_hf._model.residual import on_published_base
+from hookloop_hf._model.reuse import recall, remember
 from hookloop_hf._model.saving import base_weights, state_with_base, whole_weights, write_to_run
 from hookloop_hf._model.vocabulary import add_tokens, grow_embeddings
 from hookloop_hf._notices import Notices
-
-_EARLIER = "_hookloop_adapted"
-"""The attribute of a model that has been adapted in place, for its next launch in this process."""
 
 
 @attrs.define(kw_only=True, eq=False)
@@ -60,37 +58,35 @@ class HuggingFace(Tuning):
         root = yield
         if not isinstance(root, nn.Module):
             return root  # Core says what is wrong with it.
-        path, model = find_model(root, self.module, adapted_by_us=lambda m: _EARLIER in vars(m))
+        path, model = find_model(root, self.module)
+        earlier, task = recall(model), run.plugins["task"]
         settle_kernels(root, run, wanted=self.use_kernels)
         for each in [model, *pretrained_models(root, trained=True).values()]:
             if not each.training:  # Core does this only for the outermost module.
                 each.train()
-        self._blueprint, adapted = self._adapted(run, model, self._describe(root, path, model))
-        task, source = run.plugins["task"], self._blueprint.source
-        self._processor = find_processor(self.processor, task, source, self.revision)
+        if earlier is None:
+            self._blueprint, adapted = self._adapt(run, model, self._describe(root, path, model))
+        else:
+            self._blueprint, adapted = self._reuse(earlier[0]), earlier[1]
+        self._processor = find_processor(
+            self.processor, task, self._blueprint.source, self.revision
+        )
+        if self.adds_tokens:  # The result's may be another than the task's.
+            add_tokens(getattr(self._processor, "tokenizer", self._processor), self)
         root = replace_model(root, model, adapted)
-        trained = sum(p.numel() for p in root.parameters() if p.requires_grad)
-        total = sum(p.numel() for p in root.parameters())
-        Notices(run.rank == 0).info(f"training {trained:,} of {total:,} parameters")
+        self._report(root, Notices(run.rank == 0))
         return root
 
     @hookimpl
     def on_train_start(self, run: Run) -> None:
-        if not run.maths:  # No plugin stores checkpoints, so there will be none to export.
-            return
-        model, origin = run.model.get_submodule(self._blueprint.path), self._blueprint.origin
-        frozen, keep = {}, run.rank == 0
-        if origin is None:
-            state = model.state_dict(keep_vars=True)
-            frozen = whole_weights(
-                {k: v for k, v in state.items() if not v.requires_grad}, keep=keep
+        # transformers loads a model in the type in which it was published, which is often bf16.
+        if self.lora is None and self._blueprint.dtype in ("bfloat16", "float16"):
+            Notices(run.rank == 0).warn(
+                f"{self._blueprint.dtype} weights round small updates away. For a whole model, "
+                "load it with dtype=torch.float32, and set train.precision to bf16."
             )
-        elif not origin.is_published and (
-            found := whole_weights(state_with_base(model), keep=keep)
-        ):
-            frozen = base_weights(on_published_base(model, found)[1])
-        if keep and run.holds_dir():
-            self._blueprint.write(run.dir, model, frozen, self._processor)
+        if any(hasattr(plugin, "save_checkpoint") for plugin in run.plugins.values()):
+            self._write_blueprint(run)
 
     @hookimpl
     def on_train_end(self, run: Run) -> None:
@@ -106,8 +102,8 @@ class HuggingFace(Tuning):
         if not hasattr(tokenizer, "add_tokens"):
             raise ConfigError(
                 "plugins.hf: tokens must be added to the tokenizer that the task uses. Keep that "
-                "as the task's attribute `tokenizer` from its constructor on, or in Python pass it "
-                "as HuggingFace(processor=...)."
+                "as the task's attribute `tokenizer`, set in on_run_start at the latest, or in "
+                "Python pass it as HuggingFace(processor=...)."
             )
         return tokenizer
 
@@ -125,16 +121,15 @@ class HuggingFace(Tuning):
             lora=self.lora,
         )
 
-    def _adapted(self, run: Run, model: Any, blueprint: Blueprint) -> tuple[Blueprint, nn.Module]:
-        if _EARLIER in vars(model):
-            earlier, adapted = vars(model)[_EARLIER]
-            if earlier.lora != self.lora or not {*self._token_ids} <= {*earlier.token_ids}:
-                raise ConfigError(
-                    "plugins.hf: an earlier launch has given this model other adapters. Load the "
-                    "model again, or pass the Task a function that loads it."
-                )
-            return attrs.evolve(earlier, export_dtype=self.export_dtype), adapted
+    def _reuse(self, earlier: Blueprint) -> Blueprint:
+        if earlier.lora != self.lora or not {*self._token_ids} <= {*earlier.token_ids}:
+            raise ConfigError(
+                "plugins.hf: an earlier launch has given this model other adapters. Load the "
+                "model again, or pass the Task a function that loads it."
+            )
+        return attrs.evolve(earlier, export_dtype=self.export_dtype)
 
+    def _adapt(self, run: Run, model: Any, blueprint: Blueprint) -> tuple[Blueprint, nn.Module]:
         if self._token_ids and not embedding_layers(model):
             raise ConfigError(f"plugins.hf: a {type(model).__name__} has no embeddings of tokens.")
         grow_embeddings(model, self._token_ids)
@@ -150,8 +145,27 @@ class HuggingFace(Tuning):
             blueprint, origin=origin, token_ids=sorted(ids), checksum=checksum.tolist()
         )
         adapted = blueprint.adapt(model, checksum)
-        vars(model)[_EARLIER] = blueprint, adapted
-        if origin.new_weights:
-            names = ", ".join(origin.new_weights)
-            Notices(run.rank == 0).info(f"these weights are new, and are trained whole: {names}")
+        remember(run.plugins["task"], model, adapted, blueprint)
         return blueprint, adapted
+
+    def _write_blueprint(self, run: Run) -> None:
+        model, origin = run.model.get_submodule(self._blueprint.path), self._blueprint.origin
+        frozen, keep = {}, run.rank == 0
+        if origin is None:
+            state = model.state_dict(keep_vars=True)
+            frozen = whole_weights(
+                {k: v for k, v in state.items() if not v.requires_grad}, keep=keep
+            )
+        elif not origin.is_published and (
+            found := whole_weights(state_with_base(model), keep=keep)
+        ):
+            frozen = base_weights(on_published_base(model, found)[1])
+        if keep and run.holds_dir():
+            self._blueprint.write(run.dir, model, frozen, self._processor)
+
+    def _report(self, root: nn.Module, notices: Notices) -> None:
+        trained = sum(p.numel() for p in root.parameters() if p.requires_grad)
+        total = sum(p.numel() for p in root.parameters())
+        notices.info(f"training {trained:,} of {total:,} parameters")
+        if (origin := self._blueprint.origin) and origin.new_weights:
+            notices.info(f"these are new, and are trained whole: {', '.join(origin.new_weights)}")

@@ -194,6 +194,40 @@ def test_added_tokens_are_trained_under_lora(bert, classifier, by):
     assert not torch.allclose(rows[new], rows[:new].mean(0), atol=1e-4)
 
 
+def test_batch_statistics_that_moved_under_lora_reach_the_result():
+    sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1], "layer_type": "basic"}
+    kind, images = transformers.ResNetForImageClassification, torch.rand(4, 3, 16, 16)
+    kind(transformers.ResNetConfig(**sizes)).save_pretrained("resnet")
+    data = [{"pixel_values": image, "labels": 1} for image in images]
+    lora = {"lora": {"r": 2, "target_modules": ["convolution"]}}
+    run = train(lambda: kind.from_pretrained("resnet"), lora, data=data)
+    expected = run.model.eval()(images).logits
+    torch.testing.assert_close(kind.from_pretrained("runs/run/hf")(images).logits, expected)
+
+
+def test_a_class_that_cannot_load_adapters_gets_them_merged():
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"conv_dim": [8], "conv_kernel": [4], "conv_stride": [2], "intermediate_size": 8}
+    config = transformers.Wav2Vec2Config(num_conv_pos_embedding_groups=2, **sizes)
+    transformers.Wav2Vec2Model(config).save_pretrained("wav2vec2")
+    kind, sounds = transformers.Wav2Vec2ForCTC, torch.rand(4, 100)
+    data = [{"input_values": sound, "labels": torch.tensor([3, 4])} for sound in sounds]
+    run = train(lambda: kind.from_pretrained("wav2vec2"), LORA, "optimizer.lr=1e-3", data=data)
+    expected = run.model.eval()(sounds).logits
+    torch.testing.assert_close(kind.from_pretrained("runs/run/hf")(sounds).logits, expected)
+    adapted = peft.PeftModel.from_pretrained(
+        kind.from_pretrained("wav2vec2"), "runs/run/hf/adapter"
+    )
+    torch.testing.assert_close(adapted(sounds).logits, expected)
+
+
+def test_whole_weights_in_half_precision_are_warned_of(classifier, caplog):
+    train(classifier(dtype=torch.bfloat16), LORA, "run.dir=adapted")
+    assert "round small updates away" not in caplog.text
+    train(classifier(dtype=torch.bfloat16))
+    assert "bfloat16 weights round small updates away" in caplog.text
+
+
 class Student(nn.Module):
     def __init__(self, bert):
         super().__init__()
@@ -218,6 +252,7 @@ def test_a_model_inside_a_module_of_ones_own(bert, options):
     train(model, options)
     assert (model.encoder.training, model.teacher.training) == (True, False)
     assert main(["export-hf", "runs/run", "out"]) == 0
+    hookloop.evaluate(config(options), hookloop_checkpoint.load("runs/run"), task=task(model))
     for folder in ("runs/run/hf", "out"):
         again = Student(folder)
         rest = load_file(f"{folder}/wrapper.safetensors")

@@ -18,8 +18,9 @@ from hookloop.kit import atomic_replace
 from hookloop_hf._model.dtypes import DTYPES
 from hookloop_hf._model.frozen_base import checksum_of
 from hookloop_hf._model.lora import Lora, adapt
-from hookloop_hf._model.origin import Origin, quiet_loading
-from hookloop_hf._model.saving import Result
+from hookloop_hf._model.origin import Origin
+from hookloop_hf._model.quiet import quiet_loading
+from hookloop_hf._model.saving import Result, is_adapted
 
 FOLDER = "hf-base"
 _FILE = "blueprint.json"
@@ -110,7 +111,7 @@ class Blueprint:
         dtype = DTYPES.get(self.export_dtype)
         if self.export_dtype == "base" and self.published_dtype:
             dtype = getattr(torch, self.published_dtype)
-        with_base = self.origin is not None and not self.origin.adapters_suffice
+        with_base = self.origin is not None and is_adapted(model) and self.origin.needs_base(model)
         return Result(model=model, write_rest=write_rest, dtype=dtype, with_base=with_base)
 
     def write(self, run: Path, model: Any, frozen: Mapping[str, Tensor], processor: Any) -> None:

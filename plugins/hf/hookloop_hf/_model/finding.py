@@ -1,13 +1,11 @@
 """Finds the pretrained model in the module that a task has built."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from hookloop import ConfigError
 from hookloop.kit import suggest
-from hookloop_hf._model.saving import is_adapted
 
 
 def pretrained_models(root: nn.Module, *, trained: bool = False) -> dict[str, Any]:
@@ -23,10 +21,8 @@ def pretrained_models(root: nn.Module, *, trained: bool = False) -> dict[str, An
     return {name: each for name, each in found.items() if not trained or _trains(each)}
 
 
-def find_model(
-    root: nn.Module, wanted: str | None, *, adapted_by_us: Callable[[nn.Module], bool]
-) -> tuple[str, Any]:
-    """Returns the name of the `PreTrainedModel` to adapt and to write, and the model itself."""
+def find_model(root: nn.Module, wanted: str | None) -> tuple[str, Any]:
+    """Returns the name of the model to adapt and to write, and the model itself."""
     every = pretrained_models(root)
     if not every:
         raise ConfigError(
@@ -42,15 +38,7 @@ def find_model(
             f"plugins.hf: the task's model holds {' and '.join(names)}. Name the one to adapt and "
             "to write in plugins.hf.module, or pass the others to hookloop.freeze."
         )
-    found = every[names[0]]
-    model = found.get_base_model() if is_adapted(found) else found
-    if hasattr(found, "peft_config") and not adapted_by_us(model):
-        raise ConfigError(
-            "plugins.hf: the task's model has peft's adapters already. Return the plain model, "
-            "and give their options in plugins.hf.lora. To start from trained adapters, merge "
-            "them first, as `hookloop export-hf --merge` does."
-        )
-    return names[0], model
+    return names[0], every[names[0]]
 
 
 def replace_model(root: nn.Module, model: nn.Module, adapted: nn.Module) -> nn.Module:

@@ -1,16 +1,17 @@
 """Finds out how a model that a task has built differs from the one that was published."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import attrs
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from hookloop_hf._model.loading import progress_bars
+from hookloop_hf._model.frozen_base import checksum_of
 from hookloop_hf._model.lora import embedding_layers, split_by_owner
+from hookloop_hf._model.quiet import quiet_loading
+from hookloop_hf._model.saving import base_weights, loads_adapters, state_with_base
 
 _HARMLESS = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
 
@@ -27,6 +28,13 @@ class Origin:
     """Whether `from_pretrained` gives all the other weights again."""
     adapters_suffice: bool
     """Whether `from_pretrained` would make this model of a folder that has only its adapters."""
+    buffers: list[int]
+    """The checksum of the published buffers."""
+
+    def needs_base(self, adapted: Any) -> bool:
+        """Training moves buffers, such as a BatchNorm's statistics, and no adapter holds them."""
+        buffers = _checksum_of_buffers(base_weights(state_with_base(adapted)))
+        return not self.adapters_suffice or buffers != self.buffers
 
     def pretrained_weights(self, model: Any) -> Iterator[Tensor]:
         """What every launch must find the same. New weights are trained, and so are saved."""
@@ -65,7 +73,9 @@ def find_origin(model: Any, revision: str | None) -> Origin:
         is_published=is_published,
         adapters_suffice=is_published
         and _settings(model) == _settings(published)
-        and not split_by_owner(model, new)[1],
+        and not split_by_owner(model, new)[1]
+        and loads_adapters(model),
+        buffers=_checksum_of_buffers(published.state_dict(keep_vars=True) if published else {}),
     )
 
 
@@ -90,6 +100,11 @@ def _published(model: Any, revision: str | None) -> tuple[Any, dict[str, Tensor]
     return published, {n: weight for n, weight in named if n not in report["missing_keys"]}
 
 
+def _checksum_of_buffers(state: Mapping[str, Tensor]) -> list[int]:
+    buffers = (state[name] for name in sorted(state) if not isinstance(state[name], nn.Parameter))
+    return checksum_of(buffers).tolist()
+
+
 def _head(model: Any) -> set[str]:
     body = set(model.base_model.parameters())
     return {name for name, weight in model.named_parameters() if weight not in body}
@@ -110,18 +125,3 @@ def _without_harmless(settings: object) -> object:
     if not isinstance(settings, dict):
         return settings
     return {key: _without_harmless(v) for key, v in settings.items() if key not in _HARMLESS}
-
-
-@contextmanager
-def quiet_loading() -> Iterator[None]:
-    """Loading a model again must not repeat its report, or use up the run's random numbers."""
-    import transformers
-
-    switch: Any = transformers.utils.logging
-    level = switch.get_verbosity()
-    switch.set_verbosity_error()
-    try:
-        with progress_bars(shown=False), torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        switch.set_verbosity(level)

@@ -6,7 +6,7 @@ from typing import Any
 
 from hookloop import ConfigError
 from hookloop_hf._model.dtypes import published_dtype
-from hookloop_hf._model.origin import quiet_loading
+from hookloop_hf._model.quiet import quiet_loading
 
 logger = logging.getLogger("hookloop.hf")
 

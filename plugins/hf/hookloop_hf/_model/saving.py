@@ -16,6 +16,7 @@ from hookloop.kit import atomic_replace, is_sharded
 from hookloop_hf._model import dtypes
 from hookloop_hf._model.loading import load_base_config, progress_bars
 from hookloop_hf._model.options import Pretrained
+from hookloop_hf._model.quiet import quiet_loading
 from hookloop_hf._model.residual import on_published_base
 from hookloop_hf._tokens.stops import write_stop_tokens
 
@@ -62,6 +63,10 @@ class Result:
         dtype = self.dtype if self.dtype and dtypes.fits(weights, self.dtype) else None
         if dtype:
             weights = dtypes.cast(weights, dtype, model)
+        if adapters is not None and not loads_adapters(model.get_base_model()):
+            _write_adapters(model, adapters, weights, folder / "adapter")
+            _write_merged(model.get_base_model(), base_weights(weights), dtype, folder)
+            return
         if adapters is not None:
             _write_adapters(model, adapters, weights, folder)
             if not self.with_base:
@@ -74,6 +79,13 @@ class Result:
 
 def is_adapted(model: Any) -> bool:
     return hasattr(model, "get_base_model")
+
+
+def loads_adapters(model: Any) -> bool:
+    """wav2vec2 and its kin mean something else by `load_adapter`, and fail on peft's files."""
+    from transformers import PreTrainedModel
+
+    return type(model).load_adapter is PreTrainedModel.load_adapter
 
 
 def state_with_base(model: Any) -> dict[str, Tensor]:
@@ -122,6 +134,25 @@ def _rename_magnitudes(file: Path) -> None:
     weights = load(file.read_bytes()).items()
     renamed = {re.sub(r"(magnitude_vector)$", r"\1.weight", name): each for name, each in weights}
     save_file(renamed, file, metadata={"format": "pt"})
+
+
+def _write_merged(
+    like: Any, base: Mapping[str, Tensor], dtype: torch.dtype | None, folder: Path
+) -> None:
+    """Merges the adapters in `folder` into a copy of the base, since the model may still train."""
+    import peft
+
+    copies = {name: weight.clone() for name, weight in base.items()}
+    with quiet_loading():
+        model = type(like).from_pretrained(
+            None,
+            config=like.config,
+            state_dict=copies,
+            dtype=dtype or like.dtype,
+            use_kernels=False,
+        )
+        adapted = peft.PeftModel.from_pretrained(model, folder / "adapter", torch_device="cpu")
+    adapted.merge_and_unload().save_pretrained(str(folder))
 
 
 def write_to_run(run: Run, result: Result) -> None:
