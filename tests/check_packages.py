@@ -30,6 +30,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TASKS = {
     "lm": "task={use: lm, layers: 1, width: 16, sample_tokens: 5, val_fraction: 0.01}",
     "lightning": "task={use: lightning, module: boring.py:Module}",
+    "hf": "task={use: own.py:Task}",
     "hf-causal-lm": "task={use: hf-causal-lm, model: tiny, lora: {r: 2}, "
     "sources: {text: {files: text.jsonl, val_files: text.jsonl}}}",
 }
@@ -50,6 +51,21 @@ GPT2LMHeadModel(config).save_pretrained("tiny")
 open("text.jsonl", "w").write('{"text": "Some text."}\\n' * 8)
 """,
 }
+PREPARATIONS["hf"] = f"""{PREPARATIONS["hf-causal-lm"]}
+open("own.py", "w").write('''
+import hookloop, torch, transformers
+class Task:
+    @hookloop.hookimpl
+    def build_dataset(self):
+        return list(torch.arange(32).view(8, 4))
+    @hookloop.hookimpl
+    def build_model(self):
+        return transformers.AutoModelForCausalLM.from_pretrained("tiny")
+    @hookloop.hookimpl
+    def compute_loss(self, model, batch):
+        return model(batch, labels=batch).loss
+''')
+"""
 TRACKERS = ("mlflow", "wandb")
 # W&B writes offline, and MLflow to a server on loopback. Neither library reports its use.
 TRACKER_SETTINGS = {
@@ -169,6 +185,8 @@ class Environment:
             return
         assert [line.split()[0] for line in self.hookloop("plugins").splitlines()] == names
         runs = {name: [TASKS[name]] for name in names if name in TASKS}
+        if "hf" in runs:
+            runs["hf"].append("plugins.hf.lora.r=2")
         if plugins := [f"plugins.{name}=true" for name in names if name not in TASKS]:
             runs["starter"] = plugins
         for name, overrides in runs.items():

@@ -25,6 +25,7 @@ OPTIONS = {
     "debug": {"gradients_every": 5},
     "early-stop": {"patience": 4, "min_delta": 10},
     "ema": {"decay": 0.8, "start": 3},
+    "hf": {"lora": {"r": 2, "dropout": 0.1}},
     "hf-causal-lm": {
         "model": "./model",
         "lora": {"r": 2, "dropout": 0.1},
@@ -49,6 +50,21 @@ OPTIONS = {
 # tests/core/devices runs these on the stand-in device, all at once.
 KEEP_NO_TENSOR = ("early-stop", "mlflow", "plateau", "progress", "telemetry", "throughput", "wandb")
 VARIES = {"telemetry": ["state.telemetry.id", "state.telemetry.parts_ns.*"]}
+PRETRAINED_TASK = """
+import torch, transformers
+from hookloop import hookimpl
+class Task:
+    @hookimpl
+    def build_dataset(self, split):
+        return list(torch.arange(40).view(10, 4) % 3)
+    @hookimpl
+    def build_model(self):
+        return transformers.AutoModelForCausalLM.from_pretrained("model")
+    @hookimpl
+    def compute_loss(self, model, batch):
+        return model(input_ids=batch, use_cache=False).logits.square().mean()
+"""
+TASKS = {"hf": "pretrained_task.py:Task"}  # for a plugin that needs a certain kind of model
 
 
 def write_a_pretrained_model():
@@ -66,8 +82,9 @@ def write_a_pretrained_model():
 
 def write_inputs(name):
     Path("text.jsonl").write_text('{"text": "a b b"}\n{"text": "b a"}\n' * 4)
-    if name == "hf-causal-lm":
+    if name in ("hf", "hf-causal-lm"):
         write_a_pretrained_model()
+        Path("pretrained_task.py").write_text(PRETRAINED_TASK)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -76,7 +93,9 @@ def test_it_conforms(name):
     # Two ranks take three times as long, and each plugin's own tests have some.
     ranks = 2 if name in ("checkpoint", "ema") else 1
     like = None if name in KEEP_NO_TENSOR else "mps"
-    check_plugin(name, OPTIONS[name], ranks=ranks, varies=VARIES.get(name, ()), stand_in=like)
+    task = [f"task.use={TASKS[name]}"] if name in TASKS else []
+    varies = VARIES.get(name, ())
+    check_plugin(name, OPTIONS[name], overrides=task, ranks=ranks, varies=varies, stand_in=like)
 
 
 def is_model_freed(name, folder):
@@ -85,7 +104,8 @@ def is_model_freed(name, folder):
     if name in ("lm", "hf-causal-lm"):
         config["task"] = {"use": name, **OPTIONS[name]}
     else:
-        config |= {"task": {"use": "support:Regression"}, "plugins": {name: OPTIONS[name]}}
+        task = {"use": TASKS.get(name, "support:Regression")}
+        config |= {"task": task, "plugins": {name: OPTIONS[name]}}
     gc.disable()
     try:
         run = hookloop.train(config)
