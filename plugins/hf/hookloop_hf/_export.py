@@ -1,18 +1,21 @@
 """`hookloop export-hf`."""
 
 import argparse
+import json
 import sys
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
 
 import attrs
+import torch
+from torch import Tensor
 
 from hookloop import ConfigError
 from hookloop.kit import read_config
 from hookloop_hf._model.blueprint import FOLDER, Blueprint, StoredProcessor
 from hookloop_hf._model.dtypes import ExportDtype
-from hookloop_hf._model.frozen_base import CHECKSUM
 from hookloop_hf._model.loading import load_model, load_tokenizer
 from hookloop_hf._model.lora import Lora
 from hookloop_hf._model.options import Pretrained
@@ -116,13 +119,24 @@ def _load_weights(model: Any, weights: Mapping[str, Any], prefix: str) -> None:
     own = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
     if _LEFT_OUT in weights:
         own.pop(_LEFT_OUT, None)
-        built = model.state_dict()
-        built.pop(CHECKSUM, None)
-        own = built | own
+        own |= _left_out(model, json.loads(weights[_LEFT_OUT].numpy().tobytes()), prefix)
     try:
         model.load_state_dict(own)
     except RuntimeError as error:
         raise ConfigError(f"the checkpoint's weights do not fit the model. {error}") from None
+
+
+def _left_out(model: Any, checksums: Mapping[str, int], prefix: str) -> dict[str, Tensor]:
+    """The model's own weights, where a checkpoint has only their CRC-32."""
+    found = {k: v for k, v in model.state_dict().items() if prefix + k in checksums}
+    for name, weight in found.items():
+        raw = weight.contiguous().view(-1).view(torch.uint8).numpy().data
+        if zlib.crc32(raw) != checksums[prefix + name]:
+            raise ConfigError(
+                f"the checkpoint leaves out {name}, which was frozen then, and the run's folder "
+                "no longer has those values. Export a later checkpoint."
+            )
+    return found
 
 
 def _merged(model: Any) -> Any:

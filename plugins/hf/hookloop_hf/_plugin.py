@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import torch
 from torch import nn
 
 from hookloop import ConfigError, Run, hookimpl
 from hookloop_hf._model.blueprint import Blueprint, ModelClass
-from hookloop_hf._model.finding import find_model, pretrained_models, replace_model, wrapper_weights
+from hookloop_hf._model.finding import find_model, leave_eval_mode, replace_model, wrapper_weights
 from hookloop_hf._model.frozen_base import checksum_of
 from hookloop_hf._model.kernels import settle_kernels
 from hookloop_hf._model.lora import embedding_layers
@@ -61,32 +62,31 @@ class HuggingFace(Tuning):
         path, model = find_model(root, self.module)
         earlier, task = recall(model), run.plugins["task"]
         settle_kernels(root, run, wanted=self.use_kernels)
-        for each in [model, *pretrained_models(root, trained=True).values()]:
-            if not each.training:  # Core does this only for the outermost module.
-                each.train()
         if earlier is None:
             self._blueprint, adapted = self._adapt(run, model, self._describe(root, path, model))
         else:
             self._blueprint, adapted = self._reuse(earlier[0]), earlier[1]
-        self._processor = find_processor(
-            self.processor, task, self._blueprint.source, self.revision
-        )
+        source = self._blueprint.source
+        self._processor = find_processor(self.processor, task, source, self.revision)
         if self.adds_tokens:  # The result's may be another than the task's.
             add_tokens(getattr(self._processor, "tokenizer", self._processor), self)
         root = replace_model(root, model, adapted)
+        leave_eval_mode(root)
         self._report(root, Notices(run.rank == 0))
         return root
 
     @hookimpl
     def on_train_start(self, run: Run) -> None:
+        model = run.model.get_submodule(self._blueprint.path)
+        trained = {each.dtype for each in model.parameters() if each.requires_grad}
         # transformers loads a model in the type in which it was published, which is often bf16.
-        if self.lora is None and self._blueprint.dtype in ("bfloat16", "float16"):
+        if self.lora is None and trained & {torch.bfloat16, torch.float16}:
             Notices(run.rank == 0).warn(
-                f"{self._blueprint.dtype} weights round small updates away. For a whole model, "
+                "weights in half precision round small updates away. For a whole model, "
                 "load it with dtype=torch.float32, and set train.precision to bf16."
             )
         if any(hasattr(plugin, "save_checkpoint") for plugin in run.plugins.values()):
-            self._write_blueprint(run)
+            self._write_blueprint(run, model)
 
     @hookimpl
     def on_train_end(self, run: Run) -> None:
@@ -148,18 +148,14 @@ class HuggingFace(Tuning):
         remember(run.plugins["task"], model, adapted, blueprint)
         return blueprint, adapted
 
-    def _write_blueprint(self, run: Run) -> None:
-        model, origin = run.model.get_submodule(self._blueprint.path), self._blueprint.origin
-        frozen, keep = {}, run.rank == 0
+    def _write_blueprint(self, run: Run, model: nn.Module) -> None:
+        origin, keep, frozen = self._blueprint.origin, run.rank == 0, {}
         if origin is None:
-            state = model.state_dict(keep_vars=True)
-            frozen = whole_weights(
-                {k: v for k, v in state.items() if not v.requires_grad}, keep=keep
-            )
-        elif not origin.is_published and (
-            found := whole_weights(state_with_base(model), keep=keep)
-        ):
-            frozen = base_weights(on_published_base(model, found)[1])
+            state = model.state_dict(keep_vars=True).items()
+            frozen = whole_weights({k: v for k, v in state if not v.requires_grad}, keep=keep)
+        elif not origin.is_published:
+            weights = whole_weights(state_with_base(model), keep=keep)
+            frozen = base_weights(on_published_base(model, weights)[1]) if keep else {}
         if keep and run.holds_dir():
             self._blueprint.write(run.dir, model, frozen, self._processor)
 

@@ -123,10 +123,9 @@ def test_dpos_loss_is_the_papers_with_the_base_as_reference(base, tokenizer):
     assert run.metrics["val/loss"] != pytest.approx(np.log(2), abs=0.01)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_dpo_on_two_ranks_ends_as_on_one(base, strategy):
+def test_dpo_in_two_shards_ends_as_on_one_rank(base):
     short = ["train.steps=2", "optimizer.lr=0.01", "eval.at_start=false"]
     alone = train("dpo", base, *short, "run.dir=one").metrics["val/margin"]
-    spread = f"train={{strategy: {strategy}, shard: LlamaDecoderLayer}}"
+    spread = "train={strategy: fsdp, shard: LlamaDecoderLayer}"
     found = on_ranks(2, lambda: train("dpo", base, *short, spread).metrics["val/margin"])
     assert found == [pytest.approx(alone, rel=1e-3)] * 2

@@ -81,10 +81,12 @@ def test_a_classifier_is_trained_written_and_exported(classifier, tokenizer, opt
         heads[run.step] = run.model.classifier.weight.clone()
         modes.update(module.training for module in run.model.modules())
 
-    run = train(classifier, options, "eval.every=1", plugins=[plugin(on_step_start=look)])
+    first = plugin(derive_metrics=lambda run: {f"{run.split}/age": run.step})
+    scored = ["eval.every=1", "plugins.checkpoint.best={metric: val/age, mode: min}"]
+    run = train(classifier, options, *scored, plugins=[plugin(on_step_start=look), first])
     assert modes == {True}
     assert not torch.equal(heads[0], heads[1])
-    exports = {"last": [], "merged": ["--merge"] * bool(options), "first": ["--checkpoint", "1"]}
+    exports = {"last": [], "merged": ["--merge"] * bool(options), "first": ["--checkpoint", "best"]}
     for folder, flags in exports.items():
         assert main(["export-hf", "runs/run", folder, *flags]) == 0
     for folder in ("runs/run/hf", "last", "merged"):
@@ -165,13 +167,28 @@ def test_an_export_needs_the_base_that_was_trained_on(bert, capsys):
     assert "hf-base cannot be read" in capsys.readouterr().err
 
 
-def test_frozen_weights_that_checkpoints_leave_out_are_exported(classifier):
+def test_frozen_weights_that_checkpoints_leave_out_are_exported(classifier, capsys):
     model = classifier()
     hookloop.freeze(model.bert.embeddings)
     run = train(model)
     assert "bert.embeddings.LayerNorm.bias" not in hookloop_checkpoint.load("runs/run")["model"]
     assert main(["export-hf", "runs/run", "out"]) == 0
     assert torch.equal(logits("out"), logits(run.model))
+
+    thaw = plugin(on_step_start=lambda run: run.model.requires_grad_() and None)
+    for steps in (3, 4):  # The last launch starts with nothing frozen.
+        train(model, None, f"train.steps={steps}", "plugins.checkpoint.keep=4", plugins=[thaw])
+    assert main(["export-hf", "runs/run", "early", "--checkpoint", "2"]) == 2
+    assert "which was frozen then" in capsys.readouterr().err
+
+
+def test_a_frozen_backbone_stays_in_eval_mode_and_is_not_warned_of(bert, caplog):
+    model = Student(bert).bfloat16()
+    del model.teacher
+    model.encoder.requires_grad_(False)
+    train(model)
+    assert not model.encoder.training
+    assert "round small updates away" not in caplog.text
 
 
 @pytest.mark.parametrize("by", ["the plugin", "the task"])
@@ -225,7 +242,7 @@ def test_whole_weights_in_half_precision_are_warned_of(classifier, caplog):
     train(classifier(dtype=torch.bfloat16), LORA, "run.dir=adapted")
     assert "round small updates away" not in caplog.text
     train(classifier(dtype=torch.bfloat16))
-    assert "bfloat16 weights round small updates away" in caplog.text
+    assert "half precision round small updates away" in caplog.text
 
 
 class Student(nn.Module):

@@ -6,6 +6,7 @@ from torch import nn
 
 from hookloop import ConfigError
 from hookloop.kit import suggest
+from hookloop_hf._model.saving import is_adapted
 
 
 def pretrained_models(root: nn.Module, *, trained: bool = False) -> dict[str, Any]:
@@ -51,6 +52,13 @@ def replace_model(root: nn.Module, model: nn.Module, adapted: nn.Module) -> nn.M
             if child is model:
                 setattr(holder, name, adapted)
     return root
+
+
+def leave_eval_mode(root: nn.Module) -> None:
+    """`from_pretrained` sets eval mode, which core undoes only if the outermost module is in it."""
+    for each in pretrained_models(root, trained=True).values():
+        if not (each.get_base_model() if is_adapted(each) else each).training:
+            each.train()
 
 
 def wrapper_weights(root: nn.Module, model: nn.Module) -> list[str]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import attrs
+from attrs.validators import instance_of, optional
 
 from hookloop_hf._model.dtypes import ExportDtype
 from hookloop_hf._model.lora import Lora
@@ -30,15 +31,15 @@ def _check_model_options(_task: object, _field: object, options: Mapping[str, An
 
 
 def _check_tokens(_task: object, _field: object, tokens: list[str]) -> None:
-    if "" in tokens:
-        raise ValueError("a token cannot be empty. Remove it.")
+    if isinstance(tokens, str) or "" in tokens:
+        raise ValueError("tokens are a list of texts, of which none is empty.")
 
 
 @attrs.define(kw_only=True, eq=False)
 class Tuning:
     """What to train of a model, and how to write it. The task and the plugin share these."""
 
-    lora: Lora | None = None
+    lora: Lora | None = attrs.field(default=None, validator=optional(instance_of(Lora)))
     """Train adapters, as in `{r: 16}`, or `{}` for the defaults. Unset, every weight trains."""
     add_tokens: list[str] = attrs.field(factory=list, validator=_check_tokens)
     """Texts that each become one token. Their embeddings are trained, under LoRA too."""
