@@ -6,30 +6,27 @@ import os
 import random
 import sys
 from collections.abc import Iterator, Sequence
+from importlib.metadata import entry_points
 from typing import Any
 
 import attrs
 import numpy as np
 
-from hookloop import ConfigError, ConfigTemplate
+from hookloop import ConfigError, ConfigTemplate, Constructor
 from hookloop.kit import printable
-from hookloop_hf._data.corpus import Corpus
+from hookloop_hf._data.corpus import Corpus, spread
+from hookloop_hf._data.packing import PackedText
+from hookloop_hf._data.sources import Samples
 from hookloop_hf._model.loading import load_config, load_tokenizer
 from hookloop_hf._notices import Notices
 from hookloop_hf._task import CausalLM
-from hookloop_hf._tokens.encoder import NO_LABEL, TokenizedSample, build_encoder
+from hookloop_hf._tokens.encoder import NO_LABEL, SampleEncoder, TokenizedSample, build_encoder
 from hookloop_hf._tokens.turns import common_prefix_length
 
 _SPLITS = ("train", "val", "test")
-_TASK_NAMES = ("hf-causal-lm", "hookloop_hf:CausalLM", f"{CausalLM.__module__}:CausalLM")
 _PERCENTILES = {"min": 0, "median": 50, "90%": 90, "99%": 99, "max": 100}
 _BAR_WIDTH = 40
 _COLOURS = {"target": "\x1b[32m", "cut": "\x1b[2m"}
-
-
-@attrs.define(kw_only=True, eq=False)
-class _TaskSection(CausalLM):
-    use: str
 
 
 def show_hf(argv: list[str]) -> None:
@@ -52,39 +49,60 @@ def show_hf(argv: list[str]) -> None:
         parser.error("--samples takes 0 or more, and --measure 1 or more.")
 
     task, seed = _read(args.config, args.overrides)
-    tokenizer = load_tokenizer(task)
-    encoder = build_encoder(task, load_config(task), tokenizer, task.max_length)
-    limit = encoder.max_length
-    corpus = Corpus(task.sources, encoder.uncut(), seed, Notices())
-    # Training comes first in any case, since the other splits may be held out of its samples.
-    mixes = {s: corpus.dataset(s) for s in _SPLITS if s == "train" or args.split in (None, s)}
-    if args.split and mixes[args.split] is None:
+    encoder = build_encoder(task, load_config(task), load_tokenizer(task), task.max_length)
+    corpus = Corpus(task.sources, encoder, seed, Notices())
+    if args.split and not any(source.has(args.split) for source in task.sources.values()):
         raise ConfigError(f"no source has a {args.split} split. Leave out --split.")
     shown = set()
-    for split, mix in mixes.items():
-        if mix is None or args.split not in (None, split):
-            continue
-        for name, samples in mix.sources.items():
-            size = len(samples)
-            count = 0 if name in shown else min(size, args.samples)
+    for split in [args.split] if args.split else _SPLITS:
+        for name, samples in corpus.samples(split).items():
+            count = 0 if name in shown else args.samples
             shown.add(name)
-            for index in (n * size // count for n in range(count)):
-                print(f"{name} ({split}), sample {index + 1:,}: {_summary(samples[index], limit)}")
-                _print_sample(samples[index], limit, tokenizer)
-            chosen = sorted(random.Random(0).sample(range(size), min(size, args.measure)))
-            some = f"{len(chosen):,} of " if len(chosen) < size else ""
-            print(f"{name} ({split}): the lengths of {some}{size:,} sample{'s' * (size > 1)}")
-            print(*_lengths((samples[index] for index in chosen), limit), "", sep="\n")
+            _print_source(f"{name} ({split})", samples, encoder, count, args.measure)
 
 
 def _read(config: str, overrides: Sequence[str]) -> tuple[CausalLM, int]:
-    """The task and the seed. Nothing is built, so no plugin starts and no folder is made."""
+    """The task and the seed. No hook is called, so no plugin starts and no folder is made."""
     template = ConfigTemplate(config, sections=["sweep"])
     resolved, _ = template.resolve(overrides)
-    if (use := resolved["task"]["use"]) not in _TASK_NAMES:
-        raise ConfigError(f"task.use: show-hf is for hf-causal-lm, not for {use}.")
+    use = resolved["task"]["use"]
     own = [each for each in overrides if each.startswith(("task.", "task="))]
-    return template.section("task", _TaskSection, own), resolved["run"]["seed"]
+    task = _build_task(template, use, own)
+    if not isinstance(task, CausalLM):
+        raise ConfigError(f"task.use: show-hf is for hf-causal-lm and its subclasses, not {use}.")
+    for hook in ("build_dataset", "build_collate"):
+        if getattr(type(task), hook) is not getattr(CausalLM, hook):
+            Notices().warn(
+                f"{type(task).__name__} has its own {hook}, which show-hf does not call. These are "
+                "the samples before any change that it makes."
+            )
+    return task, resolved["run"]["seed"]
+
+
+def _build_task(template: ConfigTemplate, use: str, overrides: Sequence[str]) -> object:
+    if ":" in use:
+        return template.section("task", Constructor, overrides).build()
+    [installed] = entry_points(group="hookloop", name=use)
+    fields = {"use": attrs.field(type=str, kw_only=True)}
+    section: Any = attrs.make_class(installed.attr, fields, bases=(installed.load(),), eq=False)
+    return template.section("task", section, overrides)
+
+
+def _print_source(
+    title: str, samples: Samples, encoder: SampleEncoder, count: int, measured: int
+) -> None:
+    size, limit = len(samples), encoder.max_length
+    is_packed = isinstance(samples, PackedText)
+    whole = samples.__getitem__ if isinstance(samples, PackedText) else samples.uncut
+    noun = "packed row" if is_packed else "sample"
+    for index in spread(count, size):
+        sample = whole(index)
+        print(f"{title}, {noun} {index + 1:,}: {_summary(sample, limit)}")
+        _print_sample(sample, limit, encoder.tokenizer)
+    chosen = sorted(random.Random(0).sample(range(size), min(size, measured)))
+    some = f"{len(chosen):,} of " if len(chosen) < size else ""
+    print(f"{title}: the lengths of {some}{size:,} {noun}{'s' * (size > 1)}")
+    print(*_lengths(map(whole, chosen), limit), "", sep="\n")
 
 
 def _targets_within(sample: TokenizedSample, limit: int) -> int:

@@ -72,6 +72,46 @@ def test_a_samples_text_cannot_steer_the_terminal_or_forge_a_mark(show, monkeypa
     assert ("\x1b[32m  target |  fox</s>\x1b[0m" in printed) == ("\x1b" in printed) == is_terminal
 
 
+def test_packed_text_is_shown_in_its_rows(show):
+    samples = [{"text": "the red"}, {"text": "one old dog ran"}]
+    printed = show(samples, "--split", "train", "task.sources.s.pack=true", "task.max_length=6")
+    assert printed.splitlines()[:12] == [
+        "s (train), packed row 1: 6 tokens, of which 4 targets",
+        "  input  | <s>",
+        "  target | the red</s>",
+        "  input  | <s>",
+        "  target | one",
+        "",
+        "s (train), packed row 2: 5 tokens, of which 4 targets",
+        "  input  | one",
+        "  target |  old dog ran</s>",
+        "",
+        "s (train): the lengths of 2 packed rows",
+        "  tokens  min 5, median 5, 90% 6, 99% 6, max 6",
+    ]
+
+
+def test_a_subclass_is_shown_with_its_own_options(base, write, capsys, caplog):
+    Path("mine.py").write_text(
+        "import attrs, hookloop, hookloop_hf\n"
+        "@attrs.define(kw_only=True, eq=False)\n"
+        "class Short(hookloop_hf.CausalLM):\n"
+        "    words: int\n"
+        "    def __attrs_post_init__(self): self.max_length = self.words + 1\n"
+        "class Changing(Short):\n"
+        "    @hookloop.hookimpl\n"
+        "    def build_collate(self): return list\n"
+    )
+    sources = {"s": {"files": write("s.jsonl", {"text": "the red fox"})}}
+    for name in "Short", "Changing":
+        task = {"use": f"mine.py:{name}", "model": str(base), "sources": sources, "words": 9}
+        Path("job.yaml").write_text(json.dumps({"task": task, "train": {"steps": 1}}))
+        assert main(["show-hf", "job.yaml", "task.words=2"]) == 0
+        printed = capsys.readouterr()
+        assert "  target | the red\n  cut    |  fox</s>" in printed.out
+        assert ("has its own build_collate" in caplog.text) == (name == "Changing")
+
+
 def test_what_cannot_be_shown(show):
     assert "no source has a test split" in show([{"text": "a"}], "--split", "test", code=2)
     assert "Did you mean 'max_length'" in show([{"text": "a"}], "task.max_lenght=3", code=2)

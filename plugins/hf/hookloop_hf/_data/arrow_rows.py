@@ -2,7 +2,7 @@
 
 import datetime
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,14 @@ _TYPED_ARGUMENTS = (
 
 
 def lines(path: Path) -> Iterator[bytes]:
+    return lines_of(_batches(path))
+
+
+def lines_of(batches: Iterable[Any]) -> Iterator[bytes]:
+    """Yields each row of some Arrow tables or record batches as a line of JSON."""
     import pyarrow
 
-    for batch in _batches(path):
+    for batch in batches:
         row_type = pyarrow.struct(batch.schema)
         for start in range(0, len(batch), _BATCH):
             for row in batch.slice(start, _BATCH).to_pylist():

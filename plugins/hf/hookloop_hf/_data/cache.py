@@ -5,6 +5,7 @@ cannot give. One format for them all also means one way to index, check and resu
 """
 
 import hashlib
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -49,6 +50,18 @@ def copy_of(path: Path, content: Iterable[bytes]) -> Path:
                     if _digest(path) != digest:
                         raise ConfigError(f"{path} is still being written. Launch again.")
         return copy
+
+
+def keep(content: Iterable[bytes]) -> Path:
+    """Returns a file with `content`, for rows that have no file of their own."""
+    with cache_folder() as folder:
+        draft = folder / f"{uuid.uuid4().hex}.tmp"
+        try:
+            with draft.open("wb") as file:
+                file.writelines(content)
+            return draft.replace(folder / f"{_digest(draft)}.jsonl")
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def _digest(path: Path) -> str:

@@ -57,6 +57,11 @@ def _reader_of(path: Path, head: bytes) -> Callable[[IO[bytes], Path], Iterator[
         return json_array.lines
     if suffixes & {".csv", ".tsv"} or (_CSV_HEADER.match(text) and ".jsonl" not in suffixes):
         return csv_rows.lines
+    if text and suffixes & {".txt", ".md"}:
+        raise ConfigError(
+            f'{path} is plain text. Write it as JSON Lines, with {{"text": "..."}} for each '
+            "document, and set `pack: true` if they are long."
+        )
     return _as_it_is
 
 

@@ -1,6 +1,7 @@
 """All the sources of a run, as one dataset for each split."""
 
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -14,13 +15,15 @@ from hookloop_hf._data.forms import record_of
 from hookloop_hf._data.packing import PackedText
 from hookloop_hf._data.parsing import RowParser
 from hookloop_hf._data.parts import parts_of
-from hookloop_hf._data.samples import Scan, scan
+from hookloop_hf._data.samples import Scan, SourceDataset, scan
 from hookloop_hf._data.sources import HELD_OUT, MixedDataset, Samples, Source
+from hookloop_hf._data.upgrade import is_corrected
 from hookloop_hf._notices import Notices
-from hookloop_hf._tokens.encoder import SampleEncoder
+from hookloop_hf._tokens.encoder import SampleEncoder, TokenizedSample
 from hookloop_hf._tokens.records import LineError
 
 _SPOT_CHECKED = 64
+_CHECKED_AFTER_UPGRADE = 2000
 
 
 def check_sources(_task: object, _field: object, sources: Mapping[str, Source]) -> None:
@@ -36,48 +39,78 @@ def check_sources(_task: object, _field: object, sources: Mapping[str, Source]) 
 
 @attrs.define(eq=False)
 class Corpus:
-    """Owns the sources, and the checksums by which a resume notices changed samples."""
+    """Owns the sources, and the checksums by which a resume notices changes to them."""
 
     _sources: Mapping[str, Source]
     _encoder: SampleEncoder
     _seed: int
     _notices: Notices
     _checksums: dict[str, list[int]] = attrs.field(init=False, factory=dict)
+    _token_checksums: dict[str, int] = attrs.field(init=False, factory=dict)
     _scans: dict[tuple[str, str], Scan] = attrs.field(init=False, factory=dict)
 
     def dataset(self, split: str) -> MixedDataset | None:
-        if split not in ("train", *HELD_OUT):
+        if split not in ("train", *HELD_OUT) or not (found := self.samples(split)):
             return None
+        weights = [self._sources[name].weight for name in found if split == "train"]
+        mix = MixedDataset(found, [weight for weight in weights if weight], self._seed)
+        for name, samples in found.items():
+            size, quota = len(samples), mix.quotas[name]
+            share = f", {quota:,} an epoch" if quota != size else ""
+            self._notices.info(f"{name} ({split}): {size:,} sample{'s' * (size > 1)}{share}")
+            tried = [samples[index] for index in spread(_SPOT_CHECKED, size)]
+            self._check_lengths(f"{name} ({split})", samples, tried)
+            if split == "train":
+                self._checksums[name] = self._scans[name, split].checksums
+                numbers = np.concatenate([[*tokens.ids, *tokens.labels] for tokens in tried])
+                self._token_checksums[name] = zlib.crc32(numbers.astype("<i4").tobytes())
+        return mix
+
+    def samples(self, split: str) -> dict[str, Samples]:
+        """The samples of each source that has this split. It warns of what they lose."""
         # Sorting keeps the order in the YAML from changing the result.
-        sources = {name: s for name, s in sorted(self._sources.items()) if s.has(split)}
-        found = {name: self._samples(name, split) for name in sources}
+        names = [name for name in sorted(self._sources) if self._sources[name].has(split)]
+        found = {name: self._samples(name, split) for name in names}
         if split != "train":
             self._warn_of_overlap(found, split)
-            return self._spot_check(MixedDataset(found), split) if found else None
-        self._checksums = {name: self._scans[name, split].checksums for name in sources}
-        weights = [source.weight for source in sources.values() if source.weight]
-        return self._spot_check(MixedDataset(found, weights, self._seed), split)
+        width = self._encoder.max_length
+        return {
+            name: PackedText(samples, width) if self._sources[name].pack else samples
+            for name, samples in found.items()
+        }
 
     def state_dict(self) -> dict[str, Any]:
-        return {"checksums": self._checksums}
+        return {"checksums": self._checksums, "token_checksums": self._token_checksums}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         # This only warns, because a run that stopped at a bad line must be able to resume once the
         # line is mended.
-        for source, checksums in state["checksums"].items():
-            if self._checksums.get(source, checksums) != checksums:
+        for name in filter(self._checksums.__contains__, state["checksums"]):
+            if self._checksums[name] != state["checksums"][name]:
                 self._notices.warn(
-                    f"{source}: the training samples have changed since the checkpoint"
+                    f"{name}: the training samples have changed since the checkpoint"
+                )
+            elif "token_checksums" not in state:
+                self._warn_of_corrections(name)
+            elif self._token_checksums[name] != state["token_checksums"][name]:
+                self._notices.warn(
+                    f"{name}: the same rows give other tokens or targets than at the checkpoint. "
+                    "If you did not mean that, restore the chat template and the tokenizer. "
+                    "`hookloop show-hf` prints what the model now gets."
                 )
 
-    def _samples(self, name: str, split: str) -> Samples:
-        source = self._sources[name]
-        origin = "train" if split in source.shares else split
+    def _samples(self, name: str, split: str) -> SourceDataset:
+        origin = "train" if split in self._sources[name].shares else split
         if (name, origin) not in self._scans:
             self._scans[name, origin] = self._scan(name, origin)
         found = self._scans[name, origin]
         if samples := found.splits[split]:
-            return PackedText(samples, self._encoder.max_length) if source.pack else samples
+            for sentence, count in samples.losses.counts.items():
+                self._notices.warn(
+                    f"{name} ({split}): in {count:,} of {len(samples):,} samples, first at "
+                    f"{samples.losses.first_places[sentence]}: {sentence}"
+                )
+            return samples
         if any(found.splits.values()):
             why = "there are too few distinct samples to hold any out. Remove the share"
         elif found.left_out:
@@ -87,21 +120,30 @@ class Corpus:
         raise ConfigError(f"{name} ({split}): {why}.")
 
     def _scan(self, name: str, split: str) -> Scan:
-        source = self._sources[name]
-        parser = RowParser(source.columns, source.convert, _takes_system(self._encoder))
-        shares = source.shares if split == "train" else {}
-        found = scan(parts_of(source, split, self._notices), parser, self._encoder, split, shares)
+        source, where = self._sources[name], f"{name} ({split})"
+        found = scan(
+            parts_of(source, split, self._notices, name),
+            RowParser(source.columns, source.convert, _takes_system(self._encoder)),
+            self._encoder,
+            split,
+            source.shares if split == "train" else {},
+            skip_bad_rows=source.skip_bad_rows,
+        )
         if found.left_out:
-            self._notices.info(f"{name} ({split}): `convert` leaves out {found.left_out:,} rows")
+            self._notices.info(f"{where}: `convert` leaves out {found.left_out:,} rows")
+        if count := found.bad.count:
+            place, problem = found.bad.first[0]
+            rows = f"{count:,} bad rows are" if count > 1 else "1 bad row is"
+            self._notices.warn(f"{where}: {rows} left out, first at {place}: {problem}")
         for key, column in source.columns.items():
             if column is not None and found.columns and column not in found.columns:
                 self._notices.warn(
-                    f"{name} ({split}): no row has '{column}', which `columns` names for "
+                    f"{where}: no row has '{column}', which `columns` names for "
                     f'"{key}". {suggest(column, sorted(found.columns))}'
                 )
         return found
 
-    def _warn_of_overlap(self, held_out: Mapping[str, Samples], split: str) -> None:
+    def _warn_of_overlap(self, held_out: Mapping[str, SourceDataset], split: str) -> None:
         """Warns of rows that are trained on too, as by a pattern such as `data/*.jsonl`."""
         trained = defaultdict(list)
         for found in self._scans.values():
@@ -115,32 +157,45 @@ class Corpus:
                         f"{file.path} is trained on too, so {what} flatters the model"
                     )
 
-    def _spot_check(self, mix: MixedDataset, split: str) -> MixedDataset:
-        """Tokenizes a few samples from all over each source, to report problems before training."""
-        for name, samples in mix.sources.items():
-            size, limit = len(samples), self._encoder.max_length
-            count = min(size, _SPOT_CHECKED)
-            tried = [samples[index * size // count] for index in range(count)]
-            where = f"{name} ({split})"
-            if not any(tokens.targets for tokens in tried):
-                raise ConfigError(
-                    f"{where}: none of {count} samples tried has anything to learn in its first "
-                    f"{limit} tokens. Raise task.max_length, or shorten the prompts."
-                )
-            quota = mix.quotas[name]
-            share = f", {quota:,} an epoch" if quota != size else ""
-            self._notices.info(f"{where}: {size:,} sample{'s' * (size > 1)}{share}")
-            for sentence, lost in samples.losses.counts.items():
-                first = samples.losses.first_places[sentence]
-                self._notices.warn(
-                    f"{where}: in {lost:,} of {size:,} samples, first at {first}: {sentence}"
-                )
-            if cut := sum(tokens.truncated for tokens in tried):
-                self._notices.warn(
-                    f"{where}: {cut} of {count} samples tried are truncated to {limit:,} tokens "
-                    "(task.max_length)"
-                )
-        return mix
+    def _check_lengths(self, where: str, samples: Samples, tried: list[TokenizedSample]) -> None:
+        """Tokenizing every sample would take long, so this goes by a few and by the largest."""
+        limit = self._encoder.max_length
+        if not any(tokens.targets for tokens in tried):
+            raise ConfigError(
+                f"{where}: none of {len(tried)} samples tried has anything to learn in its first "
+                f"{limit} tokens. Raise task.max_length, or shorten the prompts."
+            )
+        if isinstance(samples, PackedText):
+            return
+        if cut := sum(tokens.truncated for tokens in tried):
+            which = f"{cut} of {len(tried)} samples tried"
+        elif cut := sum(samples[index].truncated for index in samples.largest(_SPOT_CHECKED)):
+            which = f"at least {cut} of {len(samples):,} samples"
+        else:
+            return
+        self._notices.warn(
+            f"{where}: {which} are truncated to {limit:,} tokens. To keep them whole, raise "
+            "task.max_length. `hookloop show-hf` prints their lengths."
+        )
+
+    def _warn_of_corrections(self, name: str) -> None:
+        if self._sources[name].columns or self._sources[name].convert:
+            return  # Version 0.1 had neither, so the user has asked for other samples.
+        samples = self._scans[name, "train"].splits["train"]
+        tried = spread(_CHECKED_AFTER_UPGRADE, len(samples))
+        if found := [i for i in tried if is_corrected(samples, i, self._encoder.tokenizer)]:
+            self._notices.warn(
+                f"{name}: {len(found):,} of {len(tried):,} samples tried, first at "
+                f"{samples.place(found[0])}, now have other tokens or targets than in hookloop "
+                "0.1, which began this run and lost a part of them or their stop token. The loss "
+                "may jump. `hookloop show-hf` prints what the model now gets."
+            )
+
+
+def spread(count: int, size: int) -> list[int]:
+    """Up to `count` indices from all over a sequence of that `size`."""
+    count = min(count, size)
+    return [n * size // count for n in range(count)]
 
 
 def _takes_system(encoder: SampleEncoder) -> bool:

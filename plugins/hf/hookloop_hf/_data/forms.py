@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from hookloop_hf._data import sharegpt
 from hookloop_hf._data.token_ids import LOSS_MASKS, tokens_of
+from hookloop_hf._tokens.calls import without_nulls
 from hookloop_hf._tokens.messages import chat_of, messages_in
 from hookloop_hf._tokens.records import Completion, LineError, Record, shown, text_in
 
@@ -24,6 +25,7 @@ FORMS = (
 
 SYSTEM_KEYS = ("system", "system_prompt")
 _TOOLS = ("tools", "functions")
+_VARIABLES = ("chat_template_kwargs", "documents")
 BESIDE_IDS = ("labels", "attention_mask", *LOSS_MASKS)
 FORM_KEYS = frozenset(
     {
@@ -32,9 +34,14 @@ FORM_KEYS = frozenset(
         "history",
         *SYSTEM_KEYS,
         *_TOOLS,
+        *_VARIABLES,
         *BESIDE_IDS,
     }
 )
+
+
+class NoFormError(LineError):
+    """Says which keys a row would need. Whoever has the row as it was written adds what it has."""
 
 
 def is_empty(value: object) -> bool:
@@ -59,14 +66,14 @@ def take_sample(row: Row, preferred: Collection[str] = ()) -> Row:
     if ("text",) in forms and "text" not in preferred and not is_empty(row.get("completion")):
         forms.remove(("text",))  # This text is rather a prompt by another name.
     if not forms:
-        raise LineError(_no_form(row, wanted))
+        raise _no_form(wanted)
 
     match forms[0]:
         case ("text",):
             return {"text": row.pop("text")}
         case ("input_ids",):
             keys = ["input_ids", *(key for key in BESIDE_IDS if not is_empty(row.get(key)))]
-            return {key: _take_list(row, key) for key in keys}
+            return {key: _take_json(row, key) for key in keys}
         case ("prompt", "completion") if not isinstance(row["prompt"], list):
             return {key: row.pop(key) for key in forms[0]}
         case ("prompt", "completion"):
@@ -76,7 +83,8 @@ def take_sample(row: Row, preferred: Collection[str] = ()) -> Row:
         case (key, *_):
             sample = {"messages": _take_messages(row, key)}
     _take_system(row, sample["messages" if "messages" in sample else "prompt"])
-    return sample | _take_tools(row, wraps=forms[0][0] not in ("messages", "prompt"))
+    tools = _take_tools(row, wraps=forms[0][0] not in ("messages", "prompt"))
+    return sample | tools | _take_variables(row)
 
 
 def record_of(sample: Row) -> Record:
@@ -85,33 +93,24 @@ def record_of(sample: Row) -> Record:
     if "text" in sample:
         return Completion("", text_in(sample, "text"))
     if "messages" in sample:
-        return chat_of([], messages_in(sample, "messages"), sample.get("tools"))
-    if isinstance(sample["prompt"], list):
-        return chat_of(
-            messages_in(sample, "prompt"), messages_in(sample, "completion"), sample.get("tools")
-        )
-    return Completion(text_in(sample, "prompt"), text_in(sample, "completion"))
+        context, rest = [], messages_in(sample, "messages")
+    elif isinstance(sample["prompt"], list):
+        context, rest = messages_in(sample, "prompt"), messages_in(sample, "completion")
+    else:
+        return Completion(text_in(sample, "prompt"), text_in(sample, "completion"))
+    return chat_of(context, rest, sample.get("tools"), sample.get("variables"))
 
 
-def _no_form(row: Row, wanted: Collection[tuple[str, ...]]) -> str:
-    needs = ", or ".join(
-        " and ".join(map(shown, form)) for form in wanted if form != ("conversation",)
-    )
-    has = ", ".join(map(shown, list(row)[:8])) or "no values"
-    example = "{instruction: QUESTION, output: ANSWER}"
-    if "chosen" in row:
-        is_whole = isinstance(row["chosen"], list) and not isinstance(row.get("prompt"), list)
-        example = f"{{{'messages' if is_whole else 'completion'}: chosen}}"
-    return (
-        f"a sample needs {needs or shown('conversation')}, but has {has}. Say which column is "
-        f"which in the source, as in `columns: {example}`, or name a function in `convert`."
-    )
+def _no_form(wanted: Collection[tuple[str, ...]]) -> NoFormError:
+    usual = [form for form in wanted if form != ("conversation",)] or wanted
+    needs = ", or ".join(" and ".join(map(shown, form)) for form in usual)
+    return NoFormError(f"a sample needs {needs},")
 
 
-def _take_list(row: Row, key: str) -> Any:
-    """A table often holds a list as JSON text, and CSV can do no other."""
+def _take_json(row: Row, key: str, opening: str = "[") -> Any:
+    """A table often holds a list or an object as JSON text, and CSV can do no other."""
     value = row.pop(key)
-    if not (isinstance(value, str) and value.lstrip().startswith("[")):
+    if not (isinstance(value, str) and value.lstrip().startswith(opening)):
         return value
     try:
         found = json.loads(value)
@@ -124,18 +123,24 @@ def _take_list(row: Row, key: str) -> Any:
 
 
 def _take_messages(row: Row, key: str) -> list[Row]:
-    turns = _take_list(row, key)
+    turns = _take_json(row, key)
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         form = '[{"role": ..., "content": ...}, ...]'
         raise LineError(f'"{key}" must be like {form}, not {shown(turns)}.')
-    turns = [{name: value for name, value in turn.items() if value is not None} for turn in turns]
-    return [sharegpt.message_of(t) if "from" in t and "role" not in t else t for t in turns]
+    # Many ShareGPT files mix in OpenAI's keys, as in {"role": "human", "value": ...}.
+    is_sharegpt = key.startswith("conversation")
+    return [
+        sharegpt.message_of(turn)
+        if is_sharegpt or ("from" in turn and "role" not in turn)
+        else turn
+        for turn in map(without_nulls, turns)
+    ]
 
 
 def _take_alpaca(row: Row) -> list[Row]:
     parts = [text_in(row, key) for key in ("instruction", "input") if not is_empty(row.get(key))]
     last = ["\n\n".join(filter(str.strip, parts)), text_in(row, "output")]
-    history = [] if is_empty(row.get("history")) else _take_list(row, "history")
+    history = [] if is_empty(row.get("history")) else _take_json(row, "history")
     if not isinstance(history, list) or not all(_is_pair(pair) for pair in history):
         raise LineError(f'"history" must be like [[QUESTION, ANSWER], ...], not {shown(history)}.')
     for key in ("instruction", "input", "output"):
@@ -163,11 +168,22 @@ def _take_tools(row: Row, *, wraps: bool) -> Row:
     """ShareGPT and OpenAI's older "functions" give bare schemas, which templates expect wrapped."""
     for key in _TOOLS:
         if not is_empty(row.get(key)):
-            tools = _take_list(row, key)
+            tools = _take_json(row, key)
             if isinstance(tools, list) and (wraps or key == "functions"):
                 tools = [_wrapped(tool) for tool in tools]
             return {"tools": tools}
     return {}
+
+
+def _take_variables(row: Row) -> Row:
+    variables = {}
+    if not is_empty(row.get("chat_template_kwargs")):
+        variables = _take_json(row, "chat_template_kwargs", "{")
+        if not isinstance(variables, dict):
+            raise LineError(f'"chat_template_kwargs" must be an object, not {shown(variables)}.')
+    if not is_empty(row.get("documents")):
+        variables = variables | {"documents": _take_json(row, "documents")}
+    return {"variables": without_nulls(variables)} if variables else {}
 
 
 def _wrapped(tool: object) -> object:

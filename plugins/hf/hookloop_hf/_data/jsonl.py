@@ -9,6 +9,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from hookloop import ConfigError
 from hookloop_hf._tokens.records import LineError, shown
 
@@ -44,12 +47,18 @@ class JsonLinesFile:
                     self._numbers.append(number)
                     self._sums.append(zlib.crc32(line))
                 offset += len(raw)
+        self._size = offset
 
     def __len__(self) -> int:
         return len(self._offsets)
 
     def checksum(self) -> int:
         return zlib.crc32(self._sums)
+
+    def sizes(self) -> NDArray[np.int64]:
+        """About how many bytes each row has."""
+        starts = np.array(self._offsets, np.int64)
+        return np.append(starts, self._size)[1:] - starts
 
     def place(self, index: int) -> str:
         return f"{self._prefix}{self._numbers[index]}"
@@ -99,6 +108,13 @@ def row_of(line: bytes) -> dict[str, Any]:
     if not isinstance(found, dict):
         raise LineError(f"expected an object, not {shown(found)}. Write one for each sample.")
     return found
+
+
+def as_list(value: Any) -> Any:
+    """For `json.dumps`: an array or a tensor becomes a list."""
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"a {type(value).__name__}")
+    return value.tolist()
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

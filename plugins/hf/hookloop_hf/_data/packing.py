@@ -26,8 +26,7 @@ class PackedText:
     """
 
     def __init__(self, texts: SourceDataset, width: int) -> None:
-        self.parts, self.losses = texts.parts, texts.losses
-        self._texts, self._width = texts, width
+        self._width = width
         self._starts = np.zeros(len(texts) + 1, np.int64)
         # The file has no name, so it goes with the process however that ends.
         with tempfile.TemporaryFile() as file:
@@ -54,9 +53,3 @@ class PackedText:
         for cut in cuts:
             labels[cut] = NO_LABEL
         return PackedRow(ids, labels, False, tuple(np.diff([*cuts, len(ids)]).tolist()))
-
-    def place(self, index: int) -> str:
-        """Where the text comes from that the row begins in."""
-        return self._texts.place(
-            int(self._starts.searchsorted(index * (self._width - 1), "right")) - 1
-        )

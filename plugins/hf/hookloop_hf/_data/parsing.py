@@ -10,11 +10,17 @@ import attrs
 
 from hookloop.kit import suggest
 from hookloop_hf._data.arrow_rows import DOUBT
-from hookloop_hf._data.forms import FORMS, SYSTEM_KEYS, Row, record_of, take_sample
-from hookloop_hf._data.jsonl import row_of
+from hookloop_hf._data.forms import FORMS, SYSTEM_KEYS, NoFormError, Row, record_of, take_sample
+from hookloop_hf._data.jsonl import as_list, row_of
 from hookloop_hf._data.unused import MEANINGFUL_KEYS, unused_in
-from hookloop_hf._tokens.records import LineError, Record
+from hookloop_hf._tokens.records import LineError, Record, shown
 
+_USUAL_NAMES = {
+    "instruction": ("instruction", "question", "query", "problem", "prompt", "input", "inputs"),
+    "input": ("input", "context"),
+    "output": ("output", "response", "solution", "answer", "completion", "target", "targets"),
+}
+"""What well-known data sets call the columns of one exchange. This is only for advice."""
 _NO_SYSTEM = (
     '"system" is not used: the chat template refuses a system message. Name another in '
     "task.chat_template, or put the text into the user's message by a function in `convert`."
@@ -55,6 +61,8 @@ class RowParser:
         named = [key for key, column in self.columns.items() if column is not None]
         try:
             sample = take_sample(rest, preferred=named)
+        except NoFormError as error:
+            raise LineError(self._missing_column(row) or f"{error} {_advice(row)}") from None
         except LineError as error:
             raise LineError(self._missing_column(row) or str(error)) from None
         form_is_chosen = any(key in form for key in named for form in FORMS)
@@ -89,6 +97,27 @@ class RowParser:
         return None
 
 
+def _advice(row: Row) -> str:
+    """What a row of no known form has, and the `columns` that are likely to make a sample of it."""
+    names = {name.strip().lower(): name for name, value in row.items() if value is not None}
+    guess = {}
+    for key, usual in _USUAL_NAMES.items():
+        if found := next((names.pop(name) for name in usual if name in names), None):
+            guess[key] = found
+    if isinstance(row.get("chosen"), list) and not isinstance(row.get("prompt"), list):
+        guess = {"messages": "chosen"}
+    elif "chosen" in row:
+        guess = {"completion": "chosen"}
+    elif not guess.keys() >= {"instruction", "output"}:
+        guess = {"instruction": "QUESTION", "output": "ANSWER"}
+    has = ", ".join([shown(name) for name, value in row.items() if value is not None][:8])
+    columns = ", ".join(f"{key}: {name.strip()}" for key, name in guess.items())
+    return (
+        f"but has {has or 'no values'}. Say which column is which in the source, as in "
+        f"`columns: {{{columns}}}`, or name a function in `convert`."
+    )
+
+
 def _call(convert: Callable[[Row], Any], row: Row) -> Row | None:
     try:
         result = convert(row)
@@ -106,12 +135,6 @@ def _call(convert: Callable[[Row], Any], row: Row) -> Row | None:
         )
     # By way of JSON, tuples and arrays become lists, and the result is checked as any row is.
     try:
-        return row_of(json.dumps(dict(result), default=_as_list).encode())
+        return row_of(json.dumps(dict(result), default=as_list).encode())
     except (TypeError, ValueError) as error:
         raise LineError(f"`convert` returned what JSON cannot hold ({error}).") from None
-
-
-def _as_list(value: Any) -> Any:
-    if not hasattr(value, "tolist"):
-        raise TypeError(f"a {type(value).__name__}")
-    return value.tolist()

@@ -1,20 +1,24 @@
 """Opens the files of one split of a source, and says which of their rows belong to it."""
 
+import functools
 import os
+from collections.abc import Callable
+from pathlib import Path
 
 from hookloop import ConfigError
+from hookloop_hf._data import in_memory
 from hookloop_hf._data.containers import open_rows
 from hookloop_hf._data.files import find_files, shards_of
 from hookloop_hf._data.hub import HubDataset, split_names, split_ranges
+from hookloop_hf._data.jsonl import JsonLinesFile
 from hookloop_hf._data.samples import Part
 from hookloop_hf._data.sources import Source
 from hookloop_hf._notices import Notices
 
 
-def parts_of(source: Source, split: str, notices: Notices) -> list[Part]:
-    if source.dataset and (expression := source.split_of(split)):
-        dataset = HubDataset(os.fspath(source.dataset), source.config, source.revision, notices)
-        return _sliced(dataset, expression)
+def parts_of(source: Source, split: str, notices: Notices, name: str = "source") -> list[Part]:
+    if expression := source.split_of(split):
+        return _sliced(functools.partial(_open_split, source, name, notices), expression)
     parts: list[Part] = []
     for path in find_files(source.files_of(split), split):
         files = [open_rows(file) for file in (shards_of(path) if path.is_dir() else [path])]
@@ -24,8 +28,15 @@ def parts_of(source: Source, split: str, notices: Notices) -> list[Part]:
     return parts
 
 
-def _sliced(dataset: HubDataset, expression: str) -> list[Part]:
-    splits = {name: [*map(open_rows, dataset.files(name))] for name in split_names(expression)}
+def _open_split(source: Source, name: str, notices: Notices, split: str) -> list[JsonLinesFile]:
+    if not isinstance(source.dataset, str | Path):
+        return [in_memory.open_split(source.dataset, split, name)]
+    dataset = HubDataset(os.fspath(source.dataset), source.config, source.revision, notices)
+    return [*map(open_rows, dataset.files(split))]
+
+
+def _sliced(open_split: Callable[[str], list[JsonLinesFile]], expression: str) -> list[Part]:
+    splits = {name: open_split(name) for name in split_names(expression)}
     sizes = {name: sum(map(len, files)) for name, files in splits.items()}
     parts: list[Part] = []
     for name, rows in split_ranges(expression, sizes):

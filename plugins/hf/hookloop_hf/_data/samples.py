@@ -1,24 +1,24 @@
 """Checks every row of a source once, shares the rows among the splits, and reads them back."""
 
-import copy
 import hashlib
 import json
-import sys
 import zlib
 from array import array
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
+import numpy as np
 
 from hookloop import ConfigError
-from hookloop_hf._data.jsonl import JsonLinesFile
+from hookloop_hf._data.jsonl import JsonLinesFile, row_of
 from hookloop_hf._data.parsing import Parsed, RowParser
 from hookloop_hf._tokens.encoder import SampleEncoder, TokenizedSample
-from hookloop_hf._tokens.records import LineError
+from hookloop_hf._tokens.records import LineError, Record
 
 Part: TypeAlias = tuple[JsonLinesFile, Sequence[int]]
 """A file, and the indices of some of its rows."""
@@ -55,36 +55,80 @@ class SourceDataset:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> TokenizedSample:
-        return self._encode(index, self._encoder)
+        with self._placing_errors(index):
+            return self._encoder.encode(self.record(index))
 
     def uncut(self, index: int) -> TokenizedSample:
         """The sample with all its tokens, however many it has."""
-        encoder = copy.copy(self._encoder)
-        encoder.max_length = sys.maxsize
-        return self._encode(index, encoder)
+        with self._placing_errors(index):
+            return self._encoder.encode_uncut(self.record(index))
 
-    def _encode(self, index: int, encoder: SampleEncoder) -> TokenizedSample:
-        file, row = self._row(index)
-        [line] = file.lines([row])
-        try:
-            if (parsed := self._parser.parse(line)) is None:
-                raise LineError(
-                    "`convert` kept this row at the launch, but now leaves it out. Have it decide "
-                    "by the row alone."
-                )
-            return encoder.encode(parsed.record)
-        except LineError as error:
-            raise ConfigError(f"{file.place(row)}: {error}") from error.__cause__
+    def record(self, index: int) -> Record:
+        if (parsed := self._parser.parse(self._line(index))) is None:
+            raise LineError(
+                "`convert` kept this row at the launch, but now leaves it out. Have it decide by "
+                "the row alone."
+            )
+        return parsed.record
+
+    def row(self, index: int) -> dict[str, Any]:
+        """The row as its file has it."""
+        return row_of(self._line(index))
 
     def place(self, index: int) -> str:
         """The file and the line or row that a sample comes from."""
-        file, row = self._row(index)
+        file, row = self._locate(index)
         return file.place(row)
 
-    def _row(self, index: int) -> tuple[JsonLinesFile, int]:
+    def largest(self, count: int) -> list[int]:
+        """The samples whose rows have the most bytes, from the largest down."""
+        sizes = [file.sizes()[np.array(rows, np.int64)] for file, rows in self.parts]
+        return [int(index) for index in np.argsort(-np.concatenate(sizes), kind="stable")[:count]]
+
+    def _line(self, index: int) -> bytes:
+        file, row = self._locate(index)
+        [line] = file.lines([row])
+        return line
+
+    def _locate(self, index: int) -> tuple[JsonLinesFile, int]:
         part, at = locate(self._starts, index)
         file, rows = self.parts[part]
         return file, rows[at]
+
+    @contextmanager
+    def _placing_errors(self, index: int) -> Iterator[None]:
+        try:
+            yield
+        except LineError as error:
+            raise ConfigError(f"{self.place(index)}: {error}") from error.__cause__
+
+
+@attrs.define
+class BadRows:
+    """Owns the count of the rows that cannot be samples, and what is wrong with the first few."""
+
+    are_skipped: bool
+    count: int = 0
+    first: list[tuple[str, str]] = attrs.field(factory=list)
+
+    def add(self, place: str, problem: str) -> None:
+        self.count += 1
+        if self.count <= _SHOWN:
+            self.first.append((place, problem))
+
+    @property
+    def are_too_many(self) -> bool:
+        return self.count == _SHOWN and not self.are_skipped
+
+    def error(self, *, among_good: bool) -> ConfigError:
+        lines, before = [], None
+        for place, problem in self.first:
+            lines.append(f"{place}: {'the same.' if problem == before else problem}")
+            before = problem
+        closing = ["Later lines were not read."] if self.are_too_many else []
+        if among_good:
+            closing.append("To leave such rows out, set `skip_bad_rows: true` in the source.")
+        return ConfigError(*lines, " ".join(closing)) if closing else ConfigError(*lines)
 
 
 @attrs.frozen
@@ -95,6 +139,8 @@ class Scan:
     checksums: list[int]
     """One for each file, and one for what the source's function made of them, if it has one."""
     left_out: int
+    """How many rows the source's function has left out."""
+    bad: BadRows
     columns: set[str]
 
 
@@ -104,6 +150,8 @@ def scan(
     encoder: SampleEncoder,
     split: str,
     shares: Mapping[str, float],
+    *,
+    skip_bad_rows: bool = False,
 ) -> Scan:
     """Reads all rows, so that a bad one fails now and not hours into the run.
 
@@ -114,7 +162,8 @@ def scan(
     columns: set[str] = set()
     checksum = kept = 0
     nearest = dict.fromkeys(shares, 1.0)
-    for part, row, parsed, lost in _checked(parts, parser, encoder):
+    bad = BadRows(skip_bad_rows)
+    for part, row, parsed, lost in _checked(parts, parser, encoder, bad):
         goes_to = split
         if shares or parser.convert is not None:
             content = json.dumps(parsed.sample, sort_keys=True).encode()
@@ -128,10 +177,12 @@ def scan(
             losses[goes_to].add(lost, parts[part][0].place(row))
         columns.update(parsed.columns)
         kept += 1
+    if bad.count and not (skip_bad_rows and kept):
+        raise bad.error(among_good=kept > 0)
 
     # A share that misses all of a few samples grows until it has one.
     if kept and (grown := {name: draw for name, draw in nearest.items() if draw > shares[name]}):
-        return scan(parts, parser, encoder, split, {**shares, **grown})
+        return scan(parts, parser, encoder, split, {**shares, **grown}, skip_bad_rows=skip_bad_rows)
 
     files = [file for file, _ in parts]
     return Scan(
@@ -140,27 +191,25 @@ def scan(
             for name, found in rows.items()
         },
         checksums=[file.checksum() for file in files] + [checksum] * (parser.convert is not None),
-        left_out=sum(len(indices) for _, indices in parts) - kept,
+        left_out=sum(len(indices) for _, indices in parts) - kept - bad.count,
+        bad=bad,
         columns=columns,
     )
 
 
 def _checked(
-    parts: Sequence[Part], parser: RowParser, encoder: SampleEncoder
+    parts: Sequence[Part], parser: RowParser, encoder: SampleEncoder, bad: BadRows
 ) -> Iterator[tuple[int, int, Parsed, list[str]]]:
-    """Yields each sample with its part, its row and what it loses, and then names the bad rows."""
-    problems = []
+    """Yields each sample with its part, its row and what it loses. Bad rows go to `bad`."""
     for part, (file, rows) in enumerate(parts):
         for row, line in zip(rows, file.lines(rows), strict=True):
             try:
                 if (parsed := parser.parse(line)) is not None:
                     yield part, row, parsed, parsed.losses + encoder.check(parsed.record)
             except LineError as error:
-                problems.append(f"{file.place(row)}: {error}")
-                if len(problems) == _SHOWN:
-                    raise ConfigError(*problems, "Later lines were not read.") from None
-    if problems:
-        raise ConfigError(*problems)
+                bad.add(file.place(row), str(error))
+                if bad.are_too_many:
+                    return
 
 
 def _draws(content: bytes) -> dict[str, float]:

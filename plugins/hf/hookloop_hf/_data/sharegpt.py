@@ -13,10 +13,10 @@ _ROLES = {
 
 
 def message_of(turn: dict[str, Any]) -> dict[str, Any]:
-    """Returns a turn with "from" and "value" as a message. Its other keys stay."""
+    """Returns a turn as a message. Its other keys stay."""
     message = dict(turn)
-    speaker = message.pop("from")
-    content = message.pop("value") if "value" in message else message.pop("content", None)
+    speaker = message.pop("role" if "role" in message else "from", None)
+    content = message.pop("value" if "value" in message else "content", None)
     name = speaker.strip().lower().replace("-", "_") if isinstance(speaker, str) else ""
     if name == "function_call":
         return {"role": "assistant", "content": "", "tool_calls": _calls_in(content), **message}

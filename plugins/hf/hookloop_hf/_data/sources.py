@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
@@ -13,13 +13,14 @@ import numpy as np
 from hookloop import Function
 from hookloop.kit import suggest
 from hookloop_hf._data.files import find_files
+from hookloop_hf._data.in_memory import Dataset, splits_of
 from hookloop_hf._data.packing import PackedText
 from hookloop_hf._data.samples import SourceDataset, locate
 from hookloop_hf._data.unused import MEANINGFUL_KEYS
 from hookloop_hf._tokens.encoder import TokenizedSample
 
 HELD_OUT = ("val", "test")
-Samples = SourceDataset | PackedText
+Samples: TypeAlias = SourceDataset | PackedText
 
 
 def _check_files(_source: object, field: "attrs.Attribute[Any]", patterns: list[Path]) -> None:
@@ -28,10 +29,7 @@ def _check_files(_source: object, field: "attrs.Attribute[Any]", patterns: list[
 
 def _check_dataset(_source: object, _field: object, dataset: Any) -> None:
     if not isinstance(dataset, str | Path | None):
-        raise ValueError(
-            f"'dataset' takes a name or a folder, not a {type(dataset).__name__}. Write it with "
-            "save_to_disk, and name that folder."
-        )
+        splits_of(dataset)
     if isinstance(dataset, Path) and not dataset.is_dir():
         raise ValueError(f"{dataset} is no folder. Mend the path, or name a file in 'files'.")
 
@@ -67,8 +65,11 @@ class Source:
     """The samples to validate on."""
     test_files: list[Path] = attrs.field(factory=list, validator=_check_files)
     """The samples to test on, when training ends."""
-    dataset: str | Path | None = attrs.field(default=None, validator=_check_dataset)
-    """In place of `files`: a data set's name on the hub, or its folder."""
+    dataset: str | Path | Dataset | dict[str, Dataset] | None = attrs.field(
+        default=None, validator=_check_dataset
+    )
+    """In place of `files`: a data set's name on the hub, or its folder. From Python, it may be a
+    `Dataset` or a `DatasetDict`."""
     config: str | None = None
     """Which of the data set's configurations to take, which the hub calls subsets."""
     revision: str | None = None
@@ -90,6 +91,8 @@ class Source:
     convert: Function | Callable[[dict[str, Any]], Any] | None = None
     """A function, as in `prepare.py:to_chat`, that takes a row and returns a sample, or None to
     leave the row out."""
+    skip_bad_rows: bool = False
+    """Leave out the rows that would be errors, and warn of their number."""
     pack: bool = False
     """Put plain texts end to end, and cut them into rows of `max_length` tokens, which are then
     the samples. No text sees another, and none is truncated."""
@@ -102,8 +105,10 @@ class Source:
             for name in ("config", "revision", "split", "val_split", "test_split"):
                 if getattr(self, name) not in (None, attrs.fields_dict(Source)[name].default):
                     raise ValueError(f"'{name}' belongs to a 'dataset'. Name one, or remove it.")
-        elif self.revision and isinstance(self.dataset, Path):
-            raise ValueError("a folder has no revisions. Remove 'revision'.")
+        elif self.revision and not isinstance(self.dataset, str):
+            raise ValueError("only a data set on the hub has revisions. Remove 'revision'.")
+        elif self.config and not isinstance(self.dataset, str | Path):
+            raise ValueError("a data set that is loaded has no configurations. Remove 'config'.")
         if self.files and self.split_of("train"):
             raise ValueError("'files' and 'dataset' both give samples. Make two sources of them.")
         for split in HELD_OUT:
@@ -128,7 +133,7 @@ class Source:
     def split_of(self, split: str) -> str | None:
         """What the data set calls one of our splits."""
         names = {"train": self.split, "val": self.val_split, "test": self.test_split}
-        return names[split] if self.dataset else None
+        return names[split] if self.dataset is not None else None
 
     def has(self, split: str) -> bool:
         return bool(self.files_of(split) or self.split_of(split) or split in self.shares)

@@ -13,7 +13,7 @@ _REASONS = {
     **dict.fromkeys(("image", "images", "video", "videos", "audio", "audios"), _ONLY_TEXT),
     **dict.fromkeys(("seq_lengths", "position_ids"), "a row's tokens are one sequence"),
     **dict.fromkeys(SYSTEM_KEYS, "only a chat with no system message takes it"),
-    **dict.fromkeys(("documents", "chat_template_kwargs"), "the chat template is not given it"),
+    **dict.fromkeys(("documents", "chat_template_kwargs"), "only a chat goes through the template"),
 }
 _CONTENT = {
     "context",

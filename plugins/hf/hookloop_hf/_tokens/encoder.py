@@ -1,7 +1,5 @@
 """Turns a record into tokens, and marks those that the loss is on."""
 
-import copy
-import sys
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import takewhile
@@ -49,7 +47,7 @@ class SampleEncoder:
     ) -> None:
         """`base_stops` are the ids at which the pretrained model stops generating."""
         self.max_length = max_length
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._template = ChatTemplate(tokenizer)
         self._vocab_size = vocab_size
         known = [stop for stop in base_stops if stop < min(vocab_size, len(tokenizer))]
@@ -60,12 +58,6 @@ class SampleEncoder:
         # Padding is masked by position, so any id will do, and an EOS that pads is still learnt.
         usable = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
         self.pad_id: int = next(i for i in usable if i is not None and i < vocab_size)
-
-    def uncut(self) -> "SampleEncoder":
-        """The same encoder without a maximum length."""
-        other = copy.copy(self)
-        other.max_length = sys.maxsize
-        return other
 
     def check(self, record: Record) -> list[str]:
         """All that can be checked without the cost of tokenizing.
@@ -84,6 +76,10 @@ class SampleEncoder:
         return []
 
     def encode(self, record: Record) -> TokenizedSample:
+        whole, limit = self.encode_uncut(record), self.max_length
+        return TokenizedSample(whole.ids[:limit], whole.labels[:limit], len(whole.ids) > limit)
+
+    def encode_uncut(self, record: Record) -> TokenizedSample:
         if isinstance(record, Tokens):
             ids = record.ids
             labels = [i if on else NO_LABEL for i, on in zip(ids, record.learnt, strict=True)]
@@ -94,14 +90,13 @@ class SampleEncoder:
         if not ids:
             raise LineError("the tokenizer makes no tokens of this.")
         if max(ids) >= self._vocab_size:
-            token = self._tokenizer.convert_ids_to_tokens(max(ids))
+            token = self.tokenizer.convert_ids_to_tokens(max(ids))
             raise LineError(
                 f"the token {token!r} has id {max(ids)}, but the model has only "
                 f"{self._vocab_size} embeddings. Resize them, and name that model's folder."
             )
         labels[0] = NO_LABEL  # nothing comes before it to predict it from
-        limit = self.max_length
-        return TokenizedSample(ids[:limit], labels[:limit], truncated=len(ids) > limit)
+        return TokenizedSample(ids, labels, truncated=False)
 
     def _completion(self, record: Completion) -> tuple[list[int], list[int]]:
         text = record.prompt + record.completion
@@ -144,7 +139,7 @@ class SampleEncoder:
         The text is tokenized whole. Its parts alone would give other tokens at the joins, such as
         a stray space or a second word-start mark.
         """
-        found = self._tokenize(text, return_offsets_mapping=self._tokenizer.is_fast)
+        found = self._tokenize(text, return_offsets_mapping=self.tokenizer.is_fast)
         ids, labels = found.input_ids, [NO_LABEL] * len(found.input_ids)
         ends = [end for _, end in found.get("offset_mapping", ())]
 
@@ -159,7 +154,7 @@ class SampleEncoder:
         return ids, labels, places
 
     def _tokenize(self, text: str, **options: bool) -> Any:
-        return self._tokenizer(text, add_special_tokens=False, verbose=False, **options)
+        return self.tokenizer(text, add_special_tokens=False, verbose=False, **options)
 
 
 def build_encoder(

@@ -14,9 +14,9 @@ import attrs
 from hookloop_hf._tokens import calls
 from hookloop_hf._tokens.calls import Call, Message
 from hookloop_hf._tokens.dialect import is_garbled, tool_named
-from hookloop_hf._tokens.messages import REASONING_KEYS, REPLY_ROLES, unheeded_switches
+from hookloop_hf._tokens.messages import REASONING_KEYS, REPLY_ROLES, is_plain, unheeded_switches
 from hookloop_hf._tokens.reasoning import CLOSE, OPEN, TAGS
-from hookloop_hf._tokens.records import Chat, LineError
+from hookloop_hf._tokens.records import Chat, LineError, shown
 from hookloop_hf._tokens.rendering import TEMPLATE_FIX
 
 # Keys that say something to the model, unlike an id or a time.
@@ -83,7 +83,7 @@ class Tracing:
         self._texts: list[list[str]] = []
         self._certain: list[str] = []
         messages = [self._message(m, index in chat.turns) for index, m in enumerate(chat.messages)]
-        self.chat = Chat(messages, chat.turns, self._tools(chat.tools))
+        self.chat = Chat(messages, chat.turns, self._tools(chat.tools), chat.variables)
 
     def losses(self, text: str) -> list[str]:
         """A sentence for each kind of thing that `text`, the written stand-in, has lost."""
@@ -212,6 +212,21 @@ class Tracing:
             return tools
         tool = tool_named(self._word(_TOOLS))
         return [tool if calls.is_nested(tools[0]) else tool["function"]]
+
+
+def shape_of(chat: Chat) -> str:
+    """A text that is equal for two conversations only if their tracings are."""
+    messages = chat.messages
+    if chat.tools or not all(is_plain(m) and not TAGS.search(m["content"]) for m in messages):
+        return repr(Tracing(chat).chat)
+    # Most chats are plain, and making their tracings would be a large part of the launch.
+    return repr(
+        ([(m["role"], not m["content"].strip()) for m in messages], chat.turns, chat.variables)
+    )
+
+
+def unread_variable(name: str) -> str:
+    return _left_out(shown(name), "Write what matters of it in a message, or remove it")
 
 
 def words_cut(chat: Chat, text: str) -> list[str]:

@@ -16,6 +16,7 @@ _SWITCHES = {"weight": 0, "masked": 1} | dict.fromkeys(
     ("train", "training", "trainable", "loss", "loss_mask"), 0
 )
 _UNCLEAR_SWITCHES = ("label", "mask", "train_detail", "training_detail")
+_ALL_SWITCHES = {*_SWITCHES, *_UNCLEAR_SWITCHES}
 # The types of content part, with the keys that may hold their text.
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_PARTS = ("thinking", "reasoning")
@@ -30,7 +31,9 @@ def messages_in(found: dict[str, Any], key: str) -> list[Message]:
     return [_checked(without_nulls(message)) for message in messages]
 
 
-def chat_of(context: list[Message], rest: list[Message], tools: Any) -> Chat:
+def chat_of(
+    context: list[Message], rest: list[Message], tools: Any, variables: dict[str, Any] | None = None
+) -> Chat:
     turns = [
         index
         for index, message in enumerate(rest, len(context))
@@ -38,11 +41,13 @@ def chat_of(context: list[Message], rest: list[Message], tools: Any) -> Chat:
     ]
     if not turns:
         raise LineError('there is no "assistant" message to learn. Add one, or remove the line.')
-    return Chat(context + rest, turns, tools)
+    return Chat(context + rest, turns, tools, variables or {})
 
 
 def unheeded_switches(message: Message) -> list[str]:
     """The message's keys that seem to say what of it to learn, but cannot be followed."""
+    if _ALL_SWITCHES.isdisjoint(message):
+        return []
     found = [key for key in _UNCLEAR_SWITCHES if key in message]
     for key, no in _SWITCHES.items():
         # Some files give a weight of 1 to every message.
@@ -52,8 +57,13 @@ def unheeded_switches(message: Message) -> list[str]:
     return found
 
 
+def is_plain(message: Message) -> bool:
+    """Whether the message has only a role and a text, as most do."""
+    return len(message) == 2 and isinstance(message.get("content"), str)
+
+
 def _is_switched_off(message: Message) -> bool:
-    return any(message.get(key) == no for key, no in _SWITCHES.items())
+    return any(message[key] == _SWITCHES[key] for key in message.keys() & _SWITCHES)
 
 
 def _checked(message: Message) -> Message:
@@ -62,6 +72,8 @@ def _checked(message: Message) -> Message:
     if not isinstance(role, str) or role.lower() not in _ROLES:
         raise LineError(f'"role" must be one of {", ".join(_ROLES)}, not {shown(role)}.')
     message["role"] = role.lower()
+    if is_plain(message):
+        return message
     if (weight := message.get("weight", 1)) not in (0, 1):
         raise LineError(f'a message\'s "weight" must be 0 or 1, not {shown(weight)}.')
     _tidy_calls(message)

@@ -26,6 +26,8 @@ class Chat:
     turns: list[int]
     """The indices of the messages to learn."""
     tools: Any = None
+    variables: dict[str, Any] = attrs.field(factory=dict)
+    """Further values for the template, such as `enable_thinking`."""
 
 
 @attrs.frozen

@@ -1,5 +1,7 @@
 """Runs a tokenizer's chat template."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 from hookloop_hf._tokens.calls import Message
@@ -9,7 +11,14 @@ from hookloop_hf._tokens.records import LineError
 TEMPLATE_FIX = "name another template in task.chat_template"
 
 
-def render(tokenizer: Any, messages: list[Message], tools: Any, *, ask: bool = False) -> str:
+def render(
+    tokenizer: Any,
+    messages: list[Message],
+    tools: Any,
+    variables: Mapping[str, Any] = MappingProxyType({}),
+    *,
+    ask: bool = False,
+) -> str:
     """With `ask`, the text ends in the prompt for the assistant's next turn."""
     if tokenizer.chat_template is None:
         raise LineError(
@@ -18,7 +27,7 @@ def render(tokenizer: Any, messages: list[Message], tools: Any, *, ask: bool = F
         )
     try:
         text = tokenizer.apply_chat_template(
-            messages, tools=tools, tokenize=False, add_generation_prompt=ask
+            messages, tools=tools, tokenize=False, add_generation_prompt=ask, **variables
         )
     except Exception as error:  # a template is a program, and may raise anything
         reason = str(error).rstrip(".")

@@ -28,7 +28,8 @@ def translate(chat: Chat, dialect: Dialect) -> Chat:
     _place_system(messages, dialect)
     tools = _place_tools(messages, chat.tools, dialect) if chat.tools else chat.tools
     turns = [index for index, message in enumerate(messages) if message.pop(_LEARNT, False)]
-    return Chat([in_parts(m) for m in messages] if dialect.wants_parts else messages, turns, tools)
+    messages = [in_parts(message) for message in messages] if dialect.wants_parts else messages
+    return Chat(messages, turns, tools, chat.variables)
 
 
 def _convert_function_calls(messages: list[Message], dialect: Dialect) -> None:

@@ -181,7 +181,7 @@ class TurnFinder:
         return next(filter(text.endswith, self._marks), None)
 
     def _render(self, chat: Chat, messages: list[Message], *, ask: bool = False) -> str:
-        return render(self._tokenizer, messages, chat.tools, ask=ask)
+        return render(self._tokenizer, messages, chat.tools, chat.variables, ask=ask)
 
 
 def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:

@@ -1,10 +1,12 @@
 """The forms of a sample, and the keys that would change its meaning."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 from hookloop import ConfigError
 
@@ -27,6 +29,7 @@ SYSTEM = "<|start|>system:S</s>"
         ({"conversations": [{"from": "system", "value": "S"}, *SHARED]}, SYSTEM + ASKED),
         ({"conversations": SHARED, "system": "S", "tools": "[]"}, SYSTEM + ASKED),
         ({"conversation": CHAT}, ASKED),
+        ({"conversations": [{"role": "human", "value": "Q"}, CHAT[1] | {"role": "gpt"}]}, ASKED),
         ({"messages": SHARED}, ASKED),
         ({"messages": json.dumps(CHAT)}, ASKED),
         ({"messages": CHAT, "System": "S"}, SYSTEM + ASKED),
@@ -105,7 +108,8 @@ def test_ready_tokens_get_nothing_added(corpus, write, warned, more, ids, labels
         (ALPACA | {"history": ["Q", "A"]}, '"history" must be like'),
         ({"conversations": [{"from": "narrator", "value": "Q"}, SHARED[1]]}, "narrator"),
         ({"conversations": [{"from": "function_call", "value": "f()"}]}, "must be JSON like"),
-        ({"question": "Q", "answer": "A"}, "columns: {instruction: QUESTION, output: ANSWER}"),
+        ({"q": "Q", "a": "A"}, "columns: {instruction: QUESTION, output: ANSWER}"),
+        ({"messages": CHAT, "chat_template_kwargs": [1]}, "must be an object"),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "columns: {completion: chosen}"),
     ],
 )
@@ -124,6 +128,7 @@ def test_a_sample_that_cannot_be_right(read, write, row, message):
         (PAIR, "history", [["B", "C"]]),
         (PAIR, "tools", [{"name": "f"}]),
         (PAIR, "text", "T"),
+        (PAIR, "chat_template_kwargs", {"brief": True}),
         (ALPACA, "context", "C"),
         ({"messages": CHAT}, "rejected", "B"),
         ({"messages": CHAT}, "weight", 0),
@@ -180,6 +185,65 @@ def test_columns_are_mapped(read, write, warned):
     assert "no row has 'rule', which `columns` names for \"system\". Did you mean" in warned()[0]
     with pytest.raises(ConfigError, match=r"data:1: the row has no 'lable'.*mean 'label'"):
         read(file, columns=columns | {"output": "lable"})
+
+
+@pytest.mark.parametrize(
+    ("row", "asked"),
+    [
+        ({"Question": "Q", "Answer": "A"}, "Q"),
+        ({"instruction": "Q", "context": "C", "response": "A", "category": "qa"}, "Q\n\nC"),
+        ({"input": "Q", "output": "A"}, "Q"),
+        ({"problem": "Q", "solution": "A", "level": 2}, "Q"),
+    ],
+)
+def test_the_columns_that_an_error_suggests_work_as_they_are(read, write, warned, row, asked):
+    with pytest.raises(ConfigError) as caught:
+        read(write("data", row, row))
+    first, second = str(caught.value).splitlines()
+    advice = yaml.safe_load(re.search("`(columns: .*?)`", first)[1])
+    assert read("data", **advice) == [ASKED.replace("Q", asked)] * 2
+    assert (second, warned()) == ("data:2: the same.", [])
+
+
+def test_bad_rows_are_left_out_only_on_request(read, write, warned):
+    unanswered = {"conversations": SHARED[:1]}
+    file = write("data", *[ALPACA, unanswered] * 7)
+    with pytest.raises(ConfigError, match="set `skip_bad_rows: true`"):
+        read(file)
+    assert read(file, skip_bad_rows=True) == [ASKED] * 7
+    [warning] = warned()
+    assert warning.startswith("s (train): 7 bad rows are left out, first at data:2: there is no")
+    with pytest.raises(ConfigError, match="data:1: there is no"):
+        read(write("data", unanswered), skip_bad_rows=True)
+
+
+def test_plain_text_is_told_what_to_do(read):
+    Path("book.txt").write_text("Call me Fox.\nI ran.\n")
+    with pytest.raises(ConfigError, match=r"^book.txt is plain text. Write it as JSON Lines"):
+        read("book.txt")
+
+
+WITH_VARIABLES = (
+    "{% if brief is false %}long{% endif %}{% for d in documents or [] %}{{ d.text }}{% endfor %}"
+    "{% for m in messages %}<|start|>{{ m.role }}:{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant:{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("more", "start", "lost"),
+    [
+        ({"chat_template_kwargs": {"brief": False, "other": "", "flag": False}}, "long", None),
+        ({"chat_template_kwargs": '{"brief": false}', "documents": [{"text": "D"}]}, "longD", None),
+        ({"chat_template_kwargs": {"role": "R"}}, "", "role"),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "", "chat_template"),
+        ({"chat_template_kwargs": {"add_generation_prompt": True}}, "", "add_generation_prompt"),
+    ],
+)
+def test_the_template_gets_the_variables_that_it_reads(read, write, warned, more, start, lost):
+    file = write("data", {"messages": CHAT * 2, **more})
+    assert read(file, template=WITH_VARIABLES) == [start + ASKED * 2]
+    assert [f'leaves out "{lost}"' in warning for warning in warned()] == [True] * bool(lost)
 
 
 def test_a_function_makes_samples_and_leaves_rows_out(read, write, caplog):

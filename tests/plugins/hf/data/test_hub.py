@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import datasets
 import pytest
 
 from hookloop import ConfigError
@@ -72,11 +71,6 @@ def test_slices_that_overlap_are_spoken_of(corpus, folder, warned, val_split, wa
     source.dataset("train")
     source.dataset("val")
     assert ["is trained on too" in warning for warning in warned()] == [True] * warnings
-
-
-def test_a_data_set_in_memory_is_told_what_to_do(read):
-    with pytest.raises(ValueError, match=r"not a Dataset\. Write it with save_to_disk"):
-        read(dataset=datasets.Dataset.from_dict({"text": ["a"]}))
 
 
 def test_other_formats_are_prepared_by_datasets(read):
