@@ -20,7 +20,7 @@ from hookloop_hf._model.loading import load_config, load_model, load_model_to_sh
 from hookloop_hf._model.options import Pretrained
 from hookloop_hf._model.saving import write_result
 from hookloop_hf._notices import Notices
-from hookloop_hf._sharding import BUILDING_HOOKS, can_load_in_shards
+from hookloop_hf._sharding import can_load_in_shards
 from hookloop_hf._tokens.encoder import SampleEncoder, build_encoder
 
 
@@ -33,9 +33,9 @@ class CausalLM(Pretrained):
     max_length: int | None = attrs.field(default=None, validator=optional(ge(2)))
     """A sample's tokens beyond this many are cut off. Default: 1024, or the model's context if
     that is shorter."""
-    plain_forward: bool = attrs.field(default=False, metadata={"maths": False})
-    """Give the model each batch padded and masked, and have it compute all logits. It is slower,
-    and is for code that hooks into the model and expects that."""
+    plain_forward: bool | None = attrs.field(default=None, metadata={"maths": False})
+    """Give the model each batch padded and masked, and have it compute all logits, which is slower.
+    Default: only while a plugin has a forward hook on the model, as that may expect them."""
 
     _loss: CausalLoss = attrs.field(init=False, repr=False)
     _loads_in_shards: bool = attrs.field(init=False, repr=False, default=False)
@@ -87,7 +87,7 @@ class CausalLM(Pretrained):
             fill_shards()
         # No checkpoint has been loaded yet, so each launch of a run comes to the same choice.
         if not self.plain_forward:
-            self._loss.fit_to(run, model, wrapped)
+            self._loss.fit_to(run, model, wrapped, heeds_hooks=self.plain_forward is None)
         return wrapped
 
     @hookimpl
@@ -139,13 +139,8 @@ class CausalLM(Pretrained):
             raise ConfigError("train.meta_init would discard the pretrained weights. Leave it out.")
         self._notices = Notices(run.rank == 0)
         config = load_config(self)
-        self._loss = CausalLoss(config)
-        is_extended = any(
-            getattr(type(self), hook) is not getattr(CausalLM, hook) for hook in BUILDING_HOOKS
-        )
-        self._loads_in_shards = can_load_in_shards(
-            run, self, self._notices, is_extended=is_extended
-        )
+        self._loss = CausalLoss(config, self._notices)
+        self._loads_in_shards = can_load_in_shards(run, self, self._notices)
         self._tokenizer = load_tokenizer(self)
         self._encoder = build_encoder(self, config, self._tokenizer, self.max_length)
         self._corpus = Corpus(self.sources, self._encoder, run.config.run.seed, self._notices)

@@ -1,5 +1,6 @@
 """The shortcuts of the forward pass, against each model's own loss on a padded, masked batch."""
 
+import logging
 import random
 
 import pytest
@@ -8,6 +9,7 @@ import transformers
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from hookloop import hookimpl
 from hookloop_hf import CausalLM
 from hookloop_hf._forward.batches import collate
 from hookloop_hf._forward.cross_entropy import chunked_cross_entropy
@@ -37,8 +39,8 @@ def model_of(kind, **options):
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
-def scorer_of(model):
-    return choose_scorer(model, model, CPU, precision="fp32", compiles=False, has_aux_loss=False)
+def scorer_of(model, precision="fp32"):
+    return choose_scorer(model, model, CPU, precision=precision, compiles=False, has_aux_loss=False)
 
 
 def gradient(model, loss):
@@ -74,6 +76,13 @@ def test_the_loss_and_the_gradient_are_the_models_own(kind, options, packs, head
         torch.testing.assert_close(
             gradient(model, found), gradient(model, own), atol=2e-5, rtol=1e-4
         )
+
+
+@pytest.mark.parametrize(("is_causal", "layout"), [(True, "grouped"), (False, "masked")])
+def test_half_precision_does_not_hide_that_a_model_needs_its_mask(is_causal, layout):
+    model = model_of("phi", is_causal=is_causal)
+    nn.init.constant_(model.lm_head.bias, -100)  # GPT-2's logits lie about there.
+    assert scorer_of(model, "bf16").layout == layout
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -125,6 +134,7 @@ def test_no_layer_gets_padding_no_attention_a_mask_and_no_prompt_logits():
         "train.micro_batch_tokens=24",
         "train.activation_checkpointing=[LlamaDecoderLayer]",
         "train.activation_checkpointing=[LlamaModel]",
+        "train.activation_checkpointing=[LlamaForCausalLM]",
         "task.model_options.attn_implementation=eager",
     ],
 )
@@ -147,14 +157,93 @@ def test_two_ranks_with_their_own_groups_and_batches_train_as_one(tune, strategy
         torch.testing.assert_close(found, alone)
 
 
-def test_a_plugins_changes_to_the_mask_reach_the_model(tune):
-    def hide_a_token(batch):
+def hide_a_token(run, batch):
+    if run.step:
         batch["attention_mask"][:, 1] = 0
 
-    hiding = [plugin(on_batch_start=hide_a_token)]
-    plain = tune(SGD, "run.dir=plain", plugins=hiding, plain_forward=True)
-    torch.testing.assert_close(weights(tune(SGD, plugins=hiding)), weights(plain))
-    assert not torch.allclose(weights(tune(SGD, "run.dir=unhidden")), weights(plain))
+
+def cut_the_rows_short(batch):
+    batch |= {key: batch[key][:, :9] for key in ("input_ids", "attention_mask", "labels")}
+    batch["scored"] = (batch["labels"].flatten() != -100).nonzero()[:, 0]
+    batch["counts"] = {"all": {"tokens": 0, "targets": len(batch["scored"])}}
+
+
+def sharpen_the_logits(run):
+    run.model.lm_head.register_forward_hook(lambda _layer, _inputs, logits: 9 * logits)
+
+
+@pytest.mark.parametrize(
+    "hooks",
+    [
+        {"on_batch_start": hide_a_token},
+        {"on_batch_start": cut_the_rows_short},
+        {"on_train_start": sharpen_the_logits},
+    ],
+)
+def test_a_plugins_changes_reach_the_loss(tune, hooks):
+    options, plugins = (SGD, "train.steps=2"), [plugin(**hooks)]
+    plain = weights(tune(*options, "run.dir=plain", plugins=plugins, plain_forward=True))
+    torch.testing.assert_close(weights(tune(*options, plugins=plugins)), plain)
+    assert not torch.allclose(weights(tune(*options, "run.dir=unchanged")), plain)
+
+
+def test_on_an_accelerator_a_change_to_a_later_mask_reaches_the_loss(tune):
+    options, hiding = (SGD, "train.steps=2"), [plugin(on_batch_start=hide_a_token)]
+    [found] = on_stand_in(
+        lambda _: weights(tune(*options, "train.device=stand_in", plugins=hiding))
+    )
+    plain = tune(*options, "run.dir=plain", plugins=hiding, plain_forward=True)
+    torch.testing.assert_close(found, weights(plain))
+
+
+class Watcher:
+    """Notes how many rows the first layer gets in each pass."""
+
+    def __init__(self, observer):
+        self.observer, self.rows = observer, []
+
+    @hookimpl(wrapper=True)
+    def build_model(self):
+        model = yield
+        model.model.layers[0].register_forward_pre_hook(self.note)
+        return model
+
+    def note(self, _layer, inputs):
+        self.rows.append(len(inputs[0]))
+
+
+@pytest.mark.parametrize(
+    ("observer", "option", "is_plain"),
+    [(False, None, True), (True, None, False), (False, False, False)],
+)
+def test_a_forward_hook_gets_rows_unless_it_is_an_observers_or_the_user_says(
+    tune, caplog, observer, option, is_plain
+):
+    caplog.set_level(logging.INFO)
+    tune(plugins=[watcher := Watcher(observer)], plain_forward=option)
+    # The last two passes are the step's and the validation's.
+    assert watcher.rows == [4, 4] if is_plain else watcher.rows[-2:] == [1, 1]
+    assert caplog.text.count("model.layers.0 has a forward hook") == is_plain
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_model_that_raises_at_a_shortcut_does_without(tune, strategy):
+    def build_model():
+        model = yield
+        decode = model.model.forward
+
+        def demand_a_mask(attention_mask, **inputs):
+            return decode(attention_mask=attention_mask.clone(), **inputs)
+
+        model.model.forward = demand_a_mask
+        return model
+
+    options, plugins = (SGD, "train.steps=2"), [plugin(build_model=build_model)]
+    plain = weights(tune(*options, "run.dir=plain", plain_forward=True))
+    for found in on_ranks(
+        2, lambda: whole_weights(tune(*options, f"train.strategy={strategy}", plugins=plugins))
+    ):
+        torch.testing.assert_close(found, plain)
 
 
 def test_a_run_that_version_0_1_began_keeps_its_padded_batches(tune, monkeypatch):

@@ -2,11 +2,16 @@
 
 import platform
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
+from hookloop import hookimpl
+from hookloop_hf import Lora
+from hookloop_hf._notices import Notices
+from hookloop_hf._sharding import can_load_in_shards
 from processes import on_ranks
 from support import plugin, weights
 
@@ -32,17 +37,29 @@ def test_two_ranks_begin_what_one_rank_carries_on(tune, make_model, kind, option
     torch.testing.assert_close(weights(tune(*job, **options)), expected)
 
 
+@pytest.mark.parametrize(
+    ("options", "is_whole"),
+    [({"kasa_config": {}}, True), ({"init_lora_weights": "pissa"}, True), ({"bias": "all"}, False)],
+)
+def test_adapters_that_begin_from_the_base_get_it_whole(options, is_whole):
+    run = SimpleNamespace(world_size=2, plugins={})
+    run.config = SimpleNamespace(train=SimpleNamespace(strategy="fsdp"))
+    task = SimpleNamespace(lora=Lora(peft_options=options))
+    assert can_load_in_shards(run, task, Notices()) != is_whole
+
+
+class Reader:
+    @hookimpl(wrapper=True, specname="build_model")
+    def under_another_name(self):
+        model = yield
+        self.seen = weights(model)
+        return model
+
+
 def test_a_plugin_that_reads_the_model_as_it_is_built_finds_its_weights(tune, base):
     def on_a_rank():
-        seen = []
-
-        def build_model():
-            model = yield
-            seen.append(weights(model))
-            return model
-
-        tune(FSDP, plugins=[plugin(build_model=build_model)])
-        return seen[0]
+        tune(FSDP, plugins=[reader := Reader()])
+        return reader.seen
 
     expected = weights(transformers.AutoModelForCausalLM.from_pretrained(base))
     assert all(torch.equal(found, expected) for found in on_ranks(2, on_a_rank))

@@ -58,7 +58,6 @@ def collate(samples: list[tuple[str, TokenizedSample]], pad_id: int) -> Batch:
 
 
 def has_its_own_mask(batch: Batch) -> bool:
-    """False if a plugin has changed the mask, or has made the batch. It waits for the device."""
-    mask, lengths = batch["attention_mask"].cpu(), batch.get("lengths", ())
-    ends = torch.tensor([sum(row) for row in lengths]).reshape(-1, 1)
-    return torch.equal(mask.bool(), torch.arange(mask.shape[1]) < ends)
+    """False if a plugin has changed the mask, or its shape. It waits for the device."""
+    ends = torch.tensor([[sum(row)] for row in batch["lengths"]])
+    return torch.equal(batch["attention_mask"].cpu().bool(), torch.arange(int(ends.max())) < ends)

@@ -37,32 +37,41 @@ class AllLogits:
         return losses.sum(), losses.detach()
 
 
-class _StandIn:
+class _HiddenStates:
     """Owns the hidden states of a batch's passes, until the last pass has reached the layer."""
+
+    def __init__(self) -> None:
+        self.expect(0, _unchanged)
+
+    def expect(self, passes: int, finish: Callable[[Tensor], Tensor]) -> None:
+        self._passes, self._finish = passes, finish
+        self._taken: list[Tensor] = []
+
+    def take(self, hidden: Tensor) -> Tensor:
+        self._taken.append(hidden)
+        if len(self._taken) < self._passes:
+            return hidden[:1, :1, :1]  # Nothing reads the logits of an earlier pass.
+        return self._finish(_joined(self._taken))
+
+
+class _StandIn:
+    """Owns what takes the place of the output layer's `forward` during a batch's passes."""
 
     def __init__(self, layer: nn.Module) -> None:
         self._layer = layer
+        self._states = _HiddenStates()
         # One object for all batches, since torch.compile would take a new one for a new model.
-        self._forward = torch.compiler.disable(self._take)
-        self._hidden: list[Tensor] = []
-        self._passes = 0
-        self._finish: Callable[[Tensor], Tensor] = layer.forward
+        self._forward = torch.compiler.disable(self._states.take)
 
     def run(self, calls: Sequence[Call], finish: Callable[[Tensor], Tensor]) -> Tensor:
         """`finish` gets all the hidden states, and the last pass goes on with what it returns."""
-        self._passes, self._finish = len(calls), finish
+        self._states.expect(len(calls), finish)
         try:
             with _replaced_forward(self._layer, self._forward):
                 *_, last = (call() for call in calls)
         finally:
-            self._hidden, self._finish = [], self._layer.forward
+            self._states.expect(0, _unchanged)
         return last
-
-    def _take(self, hidden: Tensor) -> Tensor:
-        self._hidden.append(hidden)
-        if len(self._hidden) < self._passes:
-            return hidden[:1, :1, :1]
-        return self._finish(_joined(self._hidden))
 
 
 class TargetLogits(AllLogits):
@@ -74,9 +83,12 @@ class TargetLogits(AllLogits):
 
     def logits(self, calls: Sequence[Call], places: Tensor) -> Tensor:
         project = self._layer.forward
-        return self._stand_in.run(calls, lambda all_: project(all_.index_select(0, places)[None]))[
-            0
-        ]
+
+        def finish(hidden: Tensor) -> Tensor:
+            logits: Tensor = project(hidden.index_select(0, places)[None])
+            return logits
+
+        return self._stand_in.run(calls, finish)[0]
 
 
 class ChunkedLoss:
@@ -97,6 +109,10 @@ class ChunkedLoss:
             return total[None, None, None].clone()
 
         return self._stand_in.run(calls, finish).reshape(()), found[0]
+
+
+def _unchanged(hidden: Tensor) -> Tensor:
+    return hidden
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

@@ -10,35 +10,46 @@ from hookloop import ConfigError, Mean, Run
 from hookloop_hf._forward.batches import Batch, has_its_own_mask
 from hookloop_hf._forward.probe import choose_scorer
 from hookloop_hf._forward.scorer import Scorer
+from hookloop_hf._notices import Notices
+from hookloop_hf._outside_code import ModuleHooks, outside_implementations
+
+_BATCH_HOOKS = {"build_dataset", "build_collate", "build_loader", "fetch_batch", "compute_loss"}
+_BATCH_HOOKS |= {"on_batch_start", "on_eval_batch_start", "train_step", "evaluate"}
+"""The hooks that can make or change a batch before the model gets it."""
 
 
 class CausalLoss:
     """Owns the way in which this run's batches go through the model."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, notices: Notices) -> None:
         self.began_plain = False
         """Whether the run began with padded, masked batches, and so must go on with them."""
-        self._config = config
+        self._notices = notices
         self._aux_loss_weight = _aux_loss_weight_of(config)
-        self._lean: Scorer | None = None
-        self._trusts_lengths: bool | None = None
+        self._plain = self._lean = Scorer(config)
+        self._module_hooks: ModuleHooks | None = None
+        self._has_named_hook = False
+        self._batches_may_change = True
 
-    def fit_to(self, run: Run, model: nn.Module, wrapped: nn.Module) -> None:
+    def fit_to(self, run: Run, model: nn.Module, wrapped: nn.Module, *, heeds_hooks: bool) -> None:
         """Tries the shortcuts on the model. Until then, batches go through it as they are."""
-        options, has_aux_loss = run.config.train, bool(self._aux_loss_weight)
-        self._lean = choose_scorer(
+        self._batches_may_change = bool(outside_implementations(run, _BATCH_HOOKS))
+        self._module_hooks = ModuleHooks(run, model) if heeds_hooks else None
+        # Such a hook would see the trial's samples too. The trial takes all ranks or none.
+        if any(run.all_gather(self._is_hooked())):
+            return
+        found = choose_scorer(
             *(model, wrapped, run.device),
-            precision=options.precision,
-            compiles=bool(options.compile),
-            has_aux_loss=has_aux_loss,
+            precision=run.config.train.precision,
+            compiles=bool(run.config.train.compile),
+            has_aux_loss=bool(self._aux_loss_weight),
         )
+        self._lean = found or self._plain
 
     def __call__(self, run: Run, model: nn.Module, batch: Batch) -> dict[str, Mean]:
-        scorer = self._lean if self._lean and not self.began_plain else Scorer(self._config)
-        # To look at a batch is to wait for its device, so there the first stands for them all.
-        if batch["input_ids"].is_cpu or self._trusts_lengths is None:
-            self._trusts_lengths = has_its_own_mask(batch)
-        total, losses, output = scorer.score(model, batch, trusts_lengths=self._trusts_lengths)
+        scorer = self._plain if self.began_plain or self._is_hooked() else self._lean
+        trusts_lengths = self._trusts_lengths(batch)
+        total, losses, output = scorer.score(model, batch, trusts_lengths=trusts_lengths)
         loss, counts = total / max(1, len(losses)), batch["counts"]
         if self._aux_loss_weight and run.split == "train":  # It is no part of a perplexity.
             loss = loss + self._aux_loss_weight * output.aux_loss
@@ -49,6 +60,23 @@ class CausalLoss:
             result[f"{source}/loss"] = Mean(part.mean(), len(part))
         _count(run, counts)
         return result
+
+    def _is_hooked(self) -> bool:
+        module = self._module_hooks and self._module_hooks.hooked_module()
+        if module and not self._has_named_hook:
+            self._has_named_hook = True
+            self._notices.info(
+                f"{module} has a forward hook, so the model gets padded batches and computes all "
+                "logits. If the hook needs neither, set task.plain_forward to false for speed."
+            )
+        return bool(module)
+
+    def _trusts_lengths(self, batch: Batch) -> bool:
+        if not batch.get("lengths"):  # A plugin has made the batch.
+            return False
+        # To look at a mask is to wait for an accelerator, so there it takes a reason.
+        looks = batch["input_ids"].is_cpu or self._batches_may_change
+        return not looks or has_its_own_mask(batch)
 
 
 def _aux_loss_weight_of(config: Any) -> float:

@@ -19,6 +19,8 @@ from hookloop_hf._tokens.encoder import NO_LABEL, TokenizedSample
 logger = logging.getLogger("hookloop.hf")
 
 _LENGTHS = (6, 5, 4, 3)
+_LEAK = 1e-2
+"""The share of a later token's effect that rounding may carry to an earlier one, as in experts."""
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -76,31 +78,49 @@ class _Probe:
         batch = collate([("", TokenizedSample(x, [NO_LABEL, *x[1:]], False)) for x in samples], 0)
         self._batch: Batch = map_leaves(lambda x: x.to(device) if torch.is_tensor(x) else x, batch)
         rows = [torch.tensor([sample], device=device) for sample in samples]
-        alone = [wrapped(input_ids=row, use_cache=False).logits[0, :-1] for row in rows]
-        self._expected = torch.cat(alone).float()
+        alone = [self._own_logits(row, attention_mask=torch.ones_like(row))[:-1] for row in rows]
+        self._expected = torch.cat(alone)
         is_half |= any(each.dtype != torch.float32 for each in model.parameters())
         # An accelerator may round products to TF32.
         self._tolerance = 5e-2 if is_half else 1e-4 if device.type == "cpu" else 5e-3
 
     def needs_no_mask(self) -> bool:
-        return _holds(lambda: self._agrees(self._logits(Scorer(self.config, "padded"))))
+        unmasked = Scorer(self.config, "padded")
+        return self._holds(lambda: self._agrees(self._logits(unmasked)) and self._is_causal())
 
     def packs(self) -> bool:
         packing = Scorer(self.config, packs_up_to=math.inf)
-        return _holds(lambda: self._agrees(self._logits(packing)) and self._keeps_apart(packing))
+        return self._holds(
+            lambda: self._agrees(self._logits(packing)) and self._keeps_apart(packing)
+        )
 
     def head(self) -> Head:
         layer, plain = self._model.get_output_embeddings(), Scorer(self.config, "padded")
-        if layer is None:
+        if layer is None or _lies_in_recomputed(layer, self._model):
             return AllLogits()
         is_linear = type(layer).forward is nn.Linear.forward and "forward" not in vars(layer)
         if is_linear and layer.out_features == self._expected.shape[-1]:
             chunked = attrs.evolve(plain, head=ChunkedLoss(layer))
-            if _holds(lambda: self._hands_loss_on(chunked, plain)):
+            if self._holds(lambda: self._hands_loss_on(chunked, plain)):
                 return chunked.head
         at_targets = TargetLogits(layer)
-        is_same = _holds(lambda: self._agrees(self._logits(plain, at_targets), self._logits(plain)))
+        is_same = self._holds(
+            lambda: self._agrees(self._logits(plain, at_targets), self._logits(plain))
+        )
         return at_targets if is_same else AllLogits()
+
+    def _holds(self, check: Callable[[], bool]) -> bool:
+        try:
+            return check()
+        except Exception:  # A model may raise anything at inputs that it was not written for.
+            logger.debug("the model does not take this shortcut", exc_info=True)
+        if hasattr(self._model, "reset_iter_state"):  # FSDP is still in the middle of that pass.
+            self._model.reset_iter_state()
+        return False
+
+    def _own_logits(self, row: Tensor, **inputs: Tensor) -> Tensor:
+        logits: Tensor = self._wrapped(input_ids=row, use_cache=False, **inputs).logits
+        return logits[0].float()
 
     def _logits(self, scorer: Scorer, head: AllLogits | None = None) -> Tensor:
         return (head or AllLogits()).logits(*scorer.plan(self._wrapped, self._batch, [])).float()
@@ -110,6 +130,17 @@ class _Probe:
         expected = self._expected if expected is None else expected
         errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
         return found.shape == expected.shape and bool(errors.median() <= self._tolerance)
+
+    def _is_causal(self) -> bool:
+        """Other tokens in a row's second half must leave the first half's logits as they were.
+
+        Passes of one shape round alike, so this shows what half precision's tolerance would hide.
+        """
+        row = self._batch["input_ids"][:1]
+        half = row.shape[1] // 2
+        other = torch.cat([row[:, :half], row[:, half:] + 1], 1)
+        change = (self._own_logits(other) - self._own_logits(row)).norm(dim=-1)
+        return bool(change[:half].median() <= _LEAK * change[half:].median())
 
     def _keeps_apart(self, packing: Scorer) -> bool:
         """A NaN in the first sample reaches whatever sees it, however faintly and in any dtype."""
@@ -130,12 +161,13 @@ class _Probe:
         return is_untouched and self._agrees(found.each[None], expected.each[None])
 
 
-def _holds(check: Callable[[], bool]) -> bool:
-    try:
-        return check()
-    except Exception:  # A model's code may raise anything at inputs that it was not written for.
-        logger.debug("the model does not take this shortcut", exc_info=True)
-        return False
+def _lies_in_recomputed(layer: nn.Module, model: nn.Module) -> bool:
+    """A module around the layer may be run again in the backward pass, with no stand-in there.
+
+    Activation checkpointing gives a module a `forward` of its own.
+    """
+    wrapped = (each for each in model.modules() if each is not layer and "forward" in vars(each))
+    return any(layer in each.modules() for each in wrapped)
 
 
 @contextmanager

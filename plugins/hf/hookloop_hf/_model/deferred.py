@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from hookloop.kit import is_sharded
+from hookloop_hf._model.quiet import quiet_loading
 
 
 class _Slot(NamedTuple):
@@ -60,7 +61,7 @@ class DeferredWeights:
                 self._slots[place] = None
 
         if any(slot and only(slot.module) for slot in self._slots):
-            with torch.random.fork_rng(devices=[]), self._diverted(copy):
+            with quiet_loading(), self._diverted(copy):
                 self._load()
 
     @contextmanager
@@ -71,7 +72,8 @@ class DeferredWeights:
         def divert(module: nn.Module, name: str, loaded: Any) -> nn.Parameter | None:
             # transformers marks what it has read, and ties weights by registering one again.
             is_read = getattr(loaded, "_is_hf_initialized", False) and loaded not in given
-            if not is_read or loaded.ndim < 2 or self._vocab_size in loaded.shape[:1]:
+            is_matrix = type(loaded) is nn.Parameter and loaded.ndim > 1  # and is not quantised
+            if not (is_read and is_matrix) or len(loaded) == self._vocab_size:
                 return None
             take(_Slot(module, name), loaded.detach())
             zeros: Any = nn.Parameter(_untouched_zeros(loaded), loaded.requires_grad)

@@ -4,8 +4,7 @@ transformers takes seconds to import, so that waits until there is something to 
 """
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from hookloop_hf._model.dtypes import DTYPES
 from hookloop_hf._model.frozen_base import checksum_of
 from hookloop_hf._model.lora import adapt
 from hookloop_hf._model.options import Pretrained
+from hookloop_hf._model.quiet import progress_bars
 from hookloop_hf._model.vocabulary import add_tokens, grow_embeddings
 
 
@@ -132,19 +132,3 @@ def _load(loader: str, options: Pretrained, **keywords: Any) -> Any:
         text = str(error).strip().partition("\nModel type should be one of")[0]
         reason = f"{type(error).__name__}: {text}"
         raise ConfigError(f"task.model: {options.model} cannot be loaded. {reason}") from error
-
-
-@contextmanager
-def progress_bars(*, shown: bool) -> Iterator[None]:
-    """transformers draws its bars into logs too, and across the loop's own."""
-    import transformers
-
-    switch: Any = transformers.utils.logging
-    hidden = not shown and switch.is_progress_bar_enabled()
-    if hidden:
-        switch.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if hidden:
-            switch.enable_progress_bar()

@@ -1,12 +1,10 @@
-"""Loads a model a second time without a trace."""
+"""Keeps transformers' bars and repeated reports out of the log."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-
-from hookloop_hf._model.loading import progress_bars
 
 
 @contextmanager
@@ -22,3 +20,19 @@ def quiet_loading() -> Iterator[None]:
             yield
     finally:
         switch.set_verbosity(level)
+
+
+@contextmanager
+def progress_bars(*, shown: bool) -> Iterator[None]:
+    """transformers draws its bars into logs too, and across the loop's own."""
+    import transformers
+
+    switch: Any = transformers.utils.logging
+    hidden = not shown and switch.is_progress_bar_enabled()
+    if hidden:
+        switch.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if hidden:
+            switch.enable_progress_bar()

@@ -14,9 +14,9 @@ from torch import Tensor
 from hookloop import Run
 from hookloop.kit import atomic_replace, is_sharded
 from hookloop_hf._model import dtypes
-from hookloop_hf._model.loading import load_base_config, progress_bars
+from hookloop_hf._model.loading import load_base_config
 from hookloop_hf._model.options import Pretrained
-from hookloop_hf._model.quiet import quiet_loading
+from hookloop_hf._model.quiet import progress_bars, quiet_loading
 from hookloop_hf._model.residual import on_published_base
 from hookloop_hf._tokens.stops import write_stop_tokens
 
