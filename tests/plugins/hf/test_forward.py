@@ -146,6 +146,21 @@ def test_training_ends_where_the_plain_forward_does(tune, override):
         assert lean.metrics[name] == pytest.approx(plain.metrics[name], rel=1e-5)
 
 
+def test_a_compiled_block_gets_one_pass_a_batch(tune, monkeypatch):
+    rows = []
+
+    def compile_(forward):
+        def compiled(hidden, **inputs):
+            rows.append(len(hidden))
+            return forward(hidden, **inputs)
+
+        return compiled
+
+    monkeypatch.setattr(torch, "compile", compile_)
+    tune("train.compile.blocks=[LlamaDecoderLayer]")
+    assert rows == [4] * 4  # There are two layers, for a step and a validation.
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_ranks_with_their_own_groups_and_batches_train_as_one(tune, strategy):
     options = SGD, "train={steps: 2, batch_size: 9, micro_batch_tokens: 45}"
@@ -222,7 +237,8 @@ def test_a_forward_hook_gets_rows_unless_it_is_an_observers_or_the_user_says(
     caplog.set_level(logging.INFO)
     tune(plugins=[watcher := Watcher(observer)], plain_forward=option)
     # The last two passes are the step's and the validation's.
-    assert watcher.rows == [4, 4] if is_plain else watcher.rows[-2:] == [1, 1]
+    assert watcher.rows[-2:] == ([4, 4] if is_plain else [1, 1])
+    assert (len(watcher.rows) == 2) == is_plain  # A hook that counts sees no trial.
     assert caplog.text.count("model.layers.0 has a forward hook") == is_plain
 
 

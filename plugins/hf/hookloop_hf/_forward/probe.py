@@ -43,8 +43,10 @@ def choose_scorer(
         layout: Layout = "masked"
         # The router's loss is taken over one pass, and needs the mask to leave padding out.
         if is_causal and not has_aux_loss:
-            # Under FSDP each pass is a collective, so all ranks must make the same number.
-            layout = "padded" if any(map(is_sharded, model.parameters())) else "grouped"
+            # Under FSDP each pass is a collective, so all ranks must make the same number. And
+            # groups have so many shapes that the compiler would reach its limit of graphs.
+            needs_one_pass = compiles or any(map(is_sharded, model.parameters()))
+            layout = "padded" if needs_one_pass else "grouped"
         # The compiler would have to break its graph at each layer's attention.
         packs = is_causal and not compiles and _may_pack(model) and probe.packs()
         return Scorer(probe.config, layout, _window_of(probe.config) if packs else 0, probe.head())
