@@ -15,7 +15,7 @@ from hookloop_hf._data.forms import record_of
 from hookloop_hf._data.packing import PackedText
 from hookloop_hf._data.parsing import RowParser
 from hookloop_hf._data.parts import parts_of
-from hookloop_hf._data.samples import Scan, SourceDataset, scan
+from hookloop_hf._data.samples import Part, Scan, SourceDataset, scan
 from hookloop_hf._data.sources import HELD_OUT, MixedDataset, Samples, Source
 from hookloop_hf._data.upgrade import is_corrected
 from hookloop_hf._notices import Notices
@@ -24,6 +24,7 @@ from hookloop_hf._tokens.records import LineError
 
 _SPOT_CHECKED = 64
 _CHECKED_AFTER_UPGRADE = 2000
+_SLOW_TO_CHECK = 50_000
 
 
 def check_sources(_task: object, _field: object, sources: Mapping[str, Source]) -> None:
@@ -57,7 +58,8 @@ class Corpus:
         for name, samples in found.items():
             size, quota = len(samples), mix.quotas[name]
             share = f", {quota:,} an epoch" if quota != size else ""
-            self._notices.info(f"{name} ({split}): {size:,} sample{'s' * (size > 1)}{share}")
+            noun = "packed row" if isinstance(samples, PackedText) else "sample"
+            self._notices.info(f"{name} ({split}): {size:,} {noun}{'s' * (size > 1)}{share}")
             tried = [samples[index] for index in spread(_SPOT_CHECKED, size)]
             self._check_lengths(f"{name} ({split})", samples, tried)
             if split == "train":
@@ -121,9 +123,12 @@ class Corpus:
 
     def _scan(self, name: str, split: str) -> Scan:
         source, where = self._sources[name], f"{name} ({split})"
+        parts = parts_of(source, split, self._notices, name)
+        if (size := sum(len(rows) for _, rows in parts)) >= _SLOW_TO_CHECK:
+            self._notices.info(f"{where}: checking {size:,} rows")
         found = scan(
-            parts_of(source, split, self._notices, name),
-            RowParser(source.columns, source.convert, _takes_system(self._encoder)),
+            parts,
+            self._parser(source, parts),
             self._encoder,
             split,
             source.shares if split == "train" else {},
@@ -142,6 +147,13 @@ class Corpus:
                     f'"{key}". {suggest(column, sorted(found.columns))}'
                 )
         return found
+
+    def _parser(self, source: Source, parts: list[Part]) -> RowParser:
+        # Version 0.1 read plain JSON Lines, and trained on the "text" of an Alpaca row there.
+        is_released = source.dataset is None and not any(file.is_copy for file, _ in parts)
+        prefers_alpaca = bool(self._encoder.tokenizer.chat_template) and not is_released
+        takes_system = _takes_system(self._encoder)
+        return RowParser(source.columns, source.convert, takes_system, prefers_alpaca)
 
     def _warn_of_overlap(self, held_out: Mapping[str, SourceDataset], split: str) -> None:
         """Warns of rows that are trained on too, as by a pattern such as `data/*.jsonl`."""

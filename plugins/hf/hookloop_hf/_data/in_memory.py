@@ -23,12 +23,11 @@ def splits_of(dataset: object) -> Mapping[str, Any]:
     import datasets
 
     splits = dataset if isinstance(dataset, Mapping) else {"train": dataset}
-    for split in splits.values():
-        if not isinstance(split, datasets.Dataset):
-            raise ValueError(
-                "'dataset' takes a name, a folder, or from Python a Dataset or a DatasetDict, but "
-                f"not {type(split).__name__}. Dataset.from_list and from_generator make one."
-            )
+    if not all(isinstance(split, datasets.Dataset) for split in splits.values()):
+        raise ValueError(
+            "'dataset' takes a name or a folder, with 'config' and 'split' beside it. From Python "
+            f"it also takes a Dataset or a DatasetDict, but not this {type(dataset).__name__}."
+        )
     return splits
 
 

@@ -30,6 +30,7 @@ class JsonLinesFile:
 
     def __init__(self, path: Path, copy: Path | None = None, *, has_lines: bool = True) -> None:
         self.path = path
+        self.is_copy = copy is not None
         self._stored = copy or path
         self._prefix = f"{path}:" if has_lines else f"{path}, row "
         self._offsets, self._numbers, self._sums = array("Q"), array("I"), array("I")
@@ -57,8 +58,7 @@ class JsonLinesFile:
 
     def sizes(self) -> NDArray[np.int64]:
         """About how many bytes each row has."""
-        starts = np.array(self._offsets, np.int64)
-        return np.append(starts, self._size)[1:] - starts
+        return np.diff(np.array(self._offsets), append=self._size).astype(np.int64)
 
     def place(self, index: int) -> str:
         return f"{self._prefix}{self._numbers[index]}"

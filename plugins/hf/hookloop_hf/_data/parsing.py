@@ -47,6 +47,8 @@ class RowParser:
     convert: Callable[[Row], Any] | None = None
     takes_system: bool = True
     """Whether the chat template accepts a system message."""
+    prefers_alpaca: bool = False
+    """Whether an Alpaca row is a chat even if it is also written out in "text"."""
 
     def parse(self, line: bytes) -> Parsed | None:
         """Returns None for a row that the function leaves out."""
@@ -57,6 +59,9 @@ class RowParser:
                 return None
             row = converted
         rest = self._renamed(row)
+        if self.prefers_alpaca and "text" not in self.columns and _is_written_out(rest):
+            del rest["text"]
+        given = dict(rest)
         has_system = any(key in rest for key in SYSTEM_KEYS)
         named = [key for key, column in self.columns.items() if column is not None]
         try:
@@ -69,7 +74,7 @@ class RowParser:
         losses = doubts + unused_in(rest, sample, form_is_chosen=form_is_chosen)
         usable = sample
         if has_system and not self.takes_system:
-            others = {k: v for k, v in self._renamed(row).items() if k not in SYSTEM_KEYS}
+            others = {k: v for k, v in given.items() if k not in SYSTEM_KEYS}
             usable = take_sample(others, preferred=named)
             losses += [_NO_SYSTEM] * (usable != sample)
         return Parsed(record_of(usable), sample, losses, list(row))
@@ -95,6 +100,12 @@ class RowParser:
                 hint = "Fill it, or remove the row." if name in row else suggest(name, row)
                 return f"the row has no '{name}', which `columns` names for \"{key}\". {hint}"
         return None
+
+
+def _is_written_out(row: Row) -> bool:
+    """Whether the row's "text" only repeats its Alpaca columns."""
+    text, parts = row.get("text"), [row.get("instruction"), row.get("input", ""), row.get("output")]
+    return isinstance(text, str) and all(isinstance(p, str) and p.strip() in text for p in parts)
 
 
 def _advice(row: Row) -> str:

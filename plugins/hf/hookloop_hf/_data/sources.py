@@ -65,7 +65,7 @@ class Source:
     """The samples to validate on."""
     test_files: list[Path] = attrs.field(factory=list, validator=_check_files)
     """The samples to test on, when training ends."""
-    dataset: str | Path | Dataset | dict[str, Dataset] | None = attrs.field(
+    dataset: str | Path | Dataset | dict[str, Any] | None = attrs.field(
         default=None, validator=_check_dataset
     )
     """In place of `files`: a data set's name on the hub, or its folder. From Python, it may be a

@@ -5,8 +5,10 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import yaml
+from pyarrow import parquet
 
 from hookloop import ConfigError
 
@@ -155,6 +157,14 @@ def test_alpaca_with_its_text_trains_as_it_always_has_until_a_form_is_chosen(rea
     assert "`columns: {instruction: instruction, output: output}`" in warning
     chosen = read(file, columns={"instruction": "instruction", "output": "output"})
     assert (chosen, len(warned())) == ([ASKED.replace("Q", "Q\n\nI")], 1)
+
+
+def test_alpaca_as_it_is_published_is_a_chat(read, warned):
+    rows = [ALPACA | {"input": "I", "text": "Below: Q ### I ### A"}]
+    parquet.write_table(pa.Table.from_pylist(rows), "data")
+    assert (read("data"), warned()) == ([ASKED.replace("Q", "Q\n\nI")], [])
+    as_text = ["<s>«Below: Q ### I ### A</s>»"]
+    assert read("data", columns={"text": "text"}) == read("data", template=None) == as_text
 
 
 def test_a_system_key_does_not_stop_a_template_that_refuses_one(read, write, warned):

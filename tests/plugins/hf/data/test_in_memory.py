@@ -42,8 +42,10 @@ def test_splits_and_slices(read, rows, warned):
 def test_what_is_wrong_is_named(read, rows):
     with pytest.raises(ConfigError, match=r"s\.dataset\[train\], row 2: a sample needs"):
         read(dataset=datasets.Dataset.from_dict({"text": ["a", None]}))
-    with pytest.raises(ConfigError, match="not IterableDataset"):
+    with pytest.raises(ConfigError, match="not this IterableDataset"):
         hookloop.train({"task": _task("x", {"dataset": rows.to_iterable_dataset()})})
+    with pytest.raises(ConfigError, match="with 'config' and 'split' beside it"):
+        hookloop.train({"task": _task("x", {"dataset": {"path": "a/b", "split": "train"}})})
     with pytest.raises(ConfigError, match="there are no samples"):
         read(dataset=rows.select([]))
 
