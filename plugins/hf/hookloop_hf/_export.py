@@ -14,10 +14,11 @@ from torch import Tensor
 
 from hookloop import ConfigError
 from hookloop.kit import read_config
-from hookloop_hf._model.blueprint import FOLDER, Blueprint, StoredProcessor
+from hookloop_hf._model.blueprint import FOLDER, Blueprint, StoredProcessor, frozen_wrapper_weights
 from hookloop_hf._model.dtypes import ExportDtype
 from hookloop_hf._model.loading import load_model, load_tokenizer
 from hookloop_hf._model.lora import Lora
+from hookloop_hf._model.merging import merge_adapters
 from hookloop_hf._model.options import Pretrained
 from hookloop_hf._model.saving import Result, causal_lm_result
 
@@ -84,12 +85,12 @@ def _options_of(run: Path) -> Pretrained | Blueprint:
         task = read_config(run).get("task", {})
     except (OSError, ConfigError):
         raise ConfigError(f"{run} has no config.yaml. Name a run folder.") from None
-    if not task.keys() >= _RELEASED_OPTIONS:
-        if not (run / FOLDER).is_dir():
-            raise ConfigError(
-                f"{run} is no run of hf-causal-lm, or of the plugin hf with checkpoints. Name one."
-            )
+    if (run / FOLDER).is_dir():
         return Blueprint.read(run)
+    if not task.keys() >= _RELEASED_OPTIONS:
+        raise ConfigError(
+            f"{run} is no run of hf-causal-lm, or of the plugin hf with checkpoints. Name one."
+        )
     given = {name: task[name] for name in attrs.fields_dict(Pretrained) if name in task}
     try:
         lora = given.pop("lora")
@@ -99,63 +100,43 @@ def _options_of(run: Path) -> Pretrained | Blueprint:
 
 
 def _result(
-    run: Path, options: Pretrained | Blueprint, weights: Mapping[str, Any], *, merge: bool
+    run: Path, options: Pretrained | Blueprint, saved: Mapping[str, Any], *, merge: bool
 ) -> Result:
     if isinstance(options, Blueprint):
-        model, path = options.rebuild(run), options.path
+        model, prefix = options.rebuild(run), options.path and f"{options.path}."
+        known = model.state_dict(prefix=prefix) | frozen_wrapper_weights(run)
     else:
-        model, path = load_model(options), ""
-    _load_weights(model, weights, path and f"{path}.")
+        model, prefix = load_model(options), ""
+        known = model.state_dict()
+    weights = _with_left_out(saved, known)
+    own = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
+    try:
+        model.load_state_dict(own)
+    except RuntimeError as error:
+        raise ConfigError(
+            f"the checkpoint's weights do not fit the model that its config describes. {error}"
+        ) from None
     if merge:
         # A sum in bf16 would round away what a wider result can hold.
-        model = _merged(model if options.export_dtype == "trained" else model.float())
+        model = merge_adapters(model if options.export_dtype == "trained" else model.float())
     if isinstance(options, Pretrained):
         return causal_lm_result(model, options, load_tokenizer(options))
     wrapper = {name: weights[name] for name in options.wrapper_weights if name in weights}
     return options.result(model, wrapper, StoredProcessor(run))
 
 
-def _load_weights(model: Any, weights: Mapping[str, Any], prefix: str) -> None:
-    own = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
-    if _LEFT_OUT in weights:
-        own.pop(_LEFT_OUT, None)
-        own |= _left_out(model, json.loads(weights[_LEFT_OUT].numpy().tobytes()), prefix)
-    try:
-        model.load_state_dict(own)
-    except RuntimeError as error:
-        raise ConfigError(f"the checkpoint's weights do not fit the model. {error}") from None
-
-
-def _left_out(model: Any, checksums: Mapping[str, int], prefix: str) -> dict[str, Tensor]:
-    """The model's own weights, where a checkpoint has only their CRC-32."""
-    found = {k: v for k, v in model.state_dict().items() if prefix + k in checksums}
-    for name, weight in found.items():
-        raw = weight.contiguous().view(-1).view(torch.uint8).numpy().data
-        if zlib.crc32(raw) != checksums[prefix + name]:
+def _with_left_out(saved: Mapping[str, Any], known: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Takes from `known` the frozen weights of which a checkpoint has only the CRC-32."""
+    weights = dict(saved)
+    if _LEFT_OUT not in weights:
+        return weights
+    checksums = json.loads(weights.pop(_LEFT_OUT).numpy().tobytes())
+    for name in filter(known.__contains__, checksums):
+        raw = known[name].contiguous().view(-1).view(torch.uint8).numpy().data
+        if zlib.crc32(raw) != checksums[name]:
             raise ConfigError(
                 f"the checkpoint leaves out {name}, which was frozen then, and the run's folder "
                 "no longer has those values. Export a later checkpoint."
             )
-    return found
-
-
-def _merged(model: Any) -> Any:
-    if (head := model.get_output_embeddings()) is not None:
-        ends = model.get_input_embeddings(), head
-        whole = [end.weight for end in ends if hasattr(end, "modules_to_save")]
-        as_one = len(whole) == 2 and whole[0] is whole[1]
-        if any(hasattr(end, "base_layer") for end in ends) or (whole and not as_one):
-            _untie(model.get_base_model())
-    try:
-        return model.merge_and_unload()
-    except (RuntimeError, ValueError, NotImplementedError) as error:
-        raise ConfigError(f"these adapters cannot be merged. Leave out --merge. {error}") from None
-
-
-def _untie(model: Any) -> None:
-    """Tied embeddings that were adapted apart can no longer be one matrix."""
-    head = model.get_output_embeddings()
-    head = getattr(head, "base_layer", getattr(head, "original_module", head))
-    head.weight = type(head.weight)(head.weight.detach().clone())
-    for config in (model.config, model.config.get_text_config()):
-        config.tie_word_embeddings = False
+        weights[name] = known[name]
+    return weights

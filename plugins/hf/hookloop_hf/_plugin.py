@@ -5,21 +5,22 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hookloop import ConfigError, Run, hookimpl
 from hookloop_hf._model.blueprint import Blueprint, ModelClass
+from hookloop_hf._model.dtypes import published_dtype
 from hookloop_hf._model.finding import find_model, leave_eval_mode, replace_model, wrapper_weights
 from hookloop_hf._model.frozen_base import checksum_of
 from hookloop_hf._model.kernels import settle_kernels
-from hookloop_hf._model.lora import embedding_layers
+from hookloop_hf._model.lora import embedding_layers, is_half
 from hookloop_hf._model.options import Pretrained, Tuning
 from hookloop_hf._model.origin import find_origin, source_of
-from hookloop_hf._model.published import find_processor, held_processor, load_published_dtype
+from hookloop_hf._model.published import find_processor, held_processor, load_published_config
 from hookloop_hf._model.residual import on_published_base
 from hookloop_hf._model.reuse import recall, remember
 from hookloop_hf._model.saving import base_weights, state_with_base, whole_weights, write_to_run
+from hookloop_hf._model.structure import structure_of
 from hookloop_hf._model.vocabulary import add_tokens, grow_embeddings
 from hookloop_hf._notices import Notices
 
@@ -41,6 +42,8 @@ class HuggingFace(Tuning):
     _token_ids: list[int] = attrs.field(init=False, repr=False, factory=list)
     _processor: Any = attrs.field(init=False, repr=False, default=None)
     _blueprint: Blueprint = attrs.field(init=False, repr=False)
+    _warnings: list[str] = attrs.field(init=False, repr=False, factory=list)
+    """About the result, so only a launch that trains gives them."""
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
@@ -63,7 +66,11 @@ class HuggingFace(Tuning):
         earlier, task = recall(model), run.plugins["task"]
         settle_kernels(root, run, wanted=self.use_kernels)
         if earlier is None:
-            self._blueprint, adapted = self._adapt(run, model, self._describe(root, path, model))
+            self._warnings.clear()
+            published = load_published_config(model, self.revision)
+            self._check_tokenizer(task, model, published)
+            blueprint = self._describe(root, path, model, published)
+            self._blueprint, adapted = self._adapt(run, model, blueprint)
         else:
             self._blueprint, adapted = self._reuse(earlier[0]), earlier[1]
         source = self._blueprint.source
@@ -78,23 +85,28 @@ class HuggingFace(Tuning):
     @hookimpl
     def on_train_start(self, run: Run) -> None:
         model = run.model.get_submodule(self._blueprint.path)
-        trained = {each.dtype for each in model.parameters() if each.requires_grad}
+        notices = Notices(run.rank == 0)
+        while self._warnings:
+            notices.warn(self._warnings.pop(0))
         # transformers loads a model in the type in which it was published, which is often bf16.
-        if self.lora is None and trained & {torch.bfloat16, torch.float16}:
-            Notices(run.rank == 0).warn(
-                "weights in half precision round small updates away. For a whole model, "
-                "load it with dtype=torch.float32, and set train.precision to bf16."
+        half = [n for n, each in model.named_parameters() if each.requires_grad and is_half(each)]
+        if half:
+            notices.warn(
+                f"weights in half precision round small updates away, and {half[0]} is trained so. "
+                "Load the model with dtype=torch.float32, and set train.precision to bf16."
             )
         if any(hasattr(plugin, "save_checkpoint") for plugin in run.plugins.values()):
             self._write_blueprint(run, model)
 
     @hookimpl
     def on_train_end(self, run: Run) -> None:
-        blueprint, state = self._blueprint, run.model.state_dict(keep_vars=True)
-        outside = {name: state[name] for name in blueprint.wrapper_weights}
-        wrapper = whole_weights(outside, keep=run.rank == 0)
-        model = run.model.get_submodule(blueprint.path)
-        write_to_run(run, blueprint.result(model, wrapper, self._processor))
+        wrapper = whole_weights(self._wrapper_state(run), keep=run.rank == 0)
+        model = run.model.get_submodule(self._blueprint.path)
+        write_to_run(run, self._blueprint.result(model, wrapper, self._processor))
+
+    def _wrapper_state(self, run: Run) -> dict[str, Tensor]:
+        state = run.model.state_dict(keep_vars=True)
+        return {name: state[name] for name in self._blueprint.wrapper_weights}
 
     def _tasks_tokenizer(self, run: Run) -> Any:
         processor = held_processor(self.processor, run.plugins["task"])
@@ -107,17 +119,40 @@ class HuggingFace(Tuning):
             )
         return tokenizer
 
-    def _describe(self, root: nn.Module, path: str, model: Any) -> Blueprint:
-        source = source_of(model)
+    def _check_tokenizer(self, task: object, model: Any, published: Any) -> None:
+        is_known = self.processor is not None or held_processor(None, task) is not None
+        if is_known or published is None:
+            return
+        ours, theirs = (
+            getattr(each.get_text_config(), "vocab_size", None) or 0
+            for each in (model.config, published)
+        )
+        if ours > theirs:
+            self._warnings.append(
+                f"the model has {ours:,} tokens and was published with {theirs:,}, so the result "
+                "will lack the task's tokenizer. Keep that as the task's attribute `tokenizer`, or "
+                "give it as plugins.hf.processor."
+            )
+
+    def _describe(self, root: nn.Module, path: str, model: Any, published: Any) -> Blueprint:
+        structure = structure_of(model)
+        if structure.misfit:
+            self._warnings.append(
+                "from_pretrained and export-hf build the model from its config, which does not "
+                f"give the task's: {structure.misfit}. Set the config to match, as by num_labels, "
+                "or make the change in a subclass, or in a module that holds the model."
+            )
+        as_published = model.dtype if published is None else published_dtype(published)
         return Blueprint(
             model_class=ModelClass.of(model),
-            source=source,
+            source=source_of(model),
             revision=self.revision,
             dtype=str(model.dtype).removeprefix("torch."),
-            published_dtype=load_published_dtype(model, source, self.revision),
+            published_dtype=str(as_published).removeprefix("torch."),
             export_dtype=self.export_dtype,
             path=path,
             wrapper_weights=wrapper_weights(root, model),
+            removed_modules=structure.removed,
             lora=self.lora,
         )
 
@@ -131,7 +166,10 @@ class HuggingFace(Tuning):
 
     def _adapt(self, run: Run, model: Any, blueprint: Blueprint) -> tuple[Blueprint, nn.Module]:
         if self._token_ids and not embedding_layers(model):
-            raise ConfigError(f"plugins.hf: a {type(model).__name__} has no embeddings of tokens.")
+            raise ConfigError(
+                f"plugins.hf: a {type(model).__name__} has no table of tokens that transformers "
+                "can resize. Leave out add_tokens and add_special_tokens."
+            )
         grow_embeddings(model, self._token_ids)
         if self.lora is None:
             return blueprint, model
@@ -151,13 +189,13 @@ class HuggingFace(Tuning):
     def _write_blueprint(self, run: Run, model: nn.Module) -> None:
         origin, keep, frozen = self._blueprint.origin, run.rank == 0, {}
         if origin is None:
-            state = model.state_dict(keep_vars=True).items()
-            frozen = whole_weights({k: v for k, v in state if not v.requires_grad}, keep=keep)
+            frozen = whole_weights(_frozen(model.state_dict(keep_vars=True)), keep=keep)
         elif not origin.is_published:
             weights = whole_weights(state_with_base(model), keep=keep)
             frozen = base_weights(on_published_base(model, weights)[1]) if keep else {}
+        frozen_wrapper = whole_weights(_frozen(self._wrapper_state(run)), keep=keep)
         if keep and run.holds_dir():
-            self._blueprint.write(run.dir, model, frozen, self._processor)
+            self._blueprint.write(run.dir, model, self._processor, frozen, frozen_wrapper)
 
     def _report(self, root: nn.Module, notices: Notices) -> None:
         trained = sum(p.numel() for p in root.parameters() if p.requires_grad)
@@ -165,3 +203,7 @@ class HuggingFace(Tuning):
         notices.info(f"training {trained:,} of {total:,} parameters")
         if (origin := self._blueprint.origin) and origin.new_weights:
             notices.info(f"these are new, and are trained whole: {', '.join(origin.new_weights)}")
+
+
+def _frozen(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: weight for name, weight in state.items() if not weight.requires_grad}

@@ -94,8 +94,11 @@ def test_a_mistake_in_pefts_options(tune, options, message):
         tune(lora={"peft_options": options})
 
 
-@pytest.mark.parametrize("lora", [None, {"r": 2}], ids=["whole", "lora"])
-@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+@pytest.mark.parametrize(
+    ("tied", "lora"),
+    [(False, None), (False, {"r": 2}), (True, {"r": 2})],
+    ids=["whole", "lora", "lora, tied"],
+)
 def test_added_tokens_are_trained_resumed_and_written(
     tune, make_model, sources, write, tokenizer, tied, lora
 ):

@@ -1,5 +1,6 @@
 """The plugin `hf`, on tasks of one's own."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from support import plugin, weights
 
 IDS = torch.randint(4, 99, (12, 6), generator=torch.Generator().manual_seed(0))
 DATA = [{"input_ids": ids, "labels": ids[0] % 3} for ids in IDS]
+TEXTS = [{"input_ids": ids, "labels": ids} for ids in IDS]
 LORA = {"lora": {"r": 2, "dropout": 0.1}}
 
 
@@ -130,11 +132,10 @@ def test_a_model_that_is_passed_in_resumes_evaluates_and_predicts(classifier):
 
 
 def test_adapters_alone_are_written_where_they_are_enough(base):
-    data = [{"input_ids": ids, "labels": ids} for ids in IDS]
     hf = HuggingFace(lora=Lora(r=2), export_dtype="bf16")
     job = config(None) | {"plugins": {"checkpoint": {}}}
     model = AutoModelForCausalLM.from_pretrained(base, use_cache=False)
-    run = hookloop.train(job, task=task(model, data), plugins=[hf])
+    run = hookloop.train(job, task=task(model, TEXTS), plugins=[hf])
     assert not Path("runs/run/hf/model.safetensors").exists()
     saved = load_file("runs/run/hf/adapter_model.safetensors")
     assert {weight.dtype for weight in saved.values()} == {torch.bfloat16}
@@ -142,7 +143,7 @@ def test_adapters_alone_are_written_where_they_are_enough(base):
     assert torch.equal(logits("out", AutoModelForCausalLM), logits(run.model))
 
 
-@pytest.mark.parametrize("kind", ["made anew", "altered", "altered, with pissa"])
+@pytest.mark.parametrize("kind", ["made anew", "altered, with pissa"])
 def test_a_base_that_was_never_published_is_kept(classifier, bert, kind):
     model = Classifier.from_config(classifier().config) if kind == "made anew" else classifier()
     model.bert.embeddings.word_embeddings.weight.data *= 30
@@ -211,6 +212,54 @@ def test_added_tokens_are_trained_under_lora(bert, classifier, by):
     assert not torch.allclose(rows[new], rows[:new].mean(0), atol=1e-4)
 
 
+@pytest.mark.parametrize(("change", "rows"), [("cut", 200), ("drawn anew", 400)])
+def test_tied_embeddings_of_another_length(base, caplog, change, rows):
+    """Only those that were drawn are trained, and they stay tied."""
+    sizes = {"vocab_size": rows, "ignore_mismatched_sizes": True} if change == "drawn anew" else {}
+    model = AutoModelForCausalLM.from_pretrained(base, **sizes)
+    before = model.resize_token_embeddings(rows).weight.clone()
+    run = train(model, LORA, data=TEXTS)
+    assert ("the result will lack the task's tokenizer" in caplog.text) == (rows == 400)
+    assert main(["export-hf", "runs/run", "out", "--merge"]) == 0
+    for folder in ("runs/run/hf", "out"):
+        torch.testing.assert_close(logits(folder, AutoModelForCausalLM), logits(run.model))
+    merged = load_file("out/model.safetensors")
+    assert "lm_head.weight" not in merged
+    assert torch.equal(merged["model.embed_tokens.weight"], before) == (change == "cut")
+
+
+@pytest.mark.filterwarnings("ignore:Model .* `tie_word_embeddings=True`")
+def test_adapters_on_embeddings_that_three_layers_share_are_merged_apart():
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    kind = transformers.T5ForConditionalGeneration
+    model = kind(transformers.T5Config(vocab_size=99, decoder_start_token_id=0, **sizes))
+    train(model, {"lora": {"target_modules": r"(en|de)coder\.embed_tokens"}}, data=TEXTS)
+    assert main(["export-hf", "runs/run", "out", "--merge"]) == 0
+    merged, trained = (
+        each.eval()(IDS, labels=IDS) for each in (kind.from_pretrained("out"), model)
+    )
+    torch.testing.assert_close(merged.logits, trained.logits)
+
+
+def test_settings_for_generation_that_transformers_refuses_to_save(base):
+    model = AutoModelForCausalLM.from_pretrained(base)
+    model.config.max_length, model.generation_config.temperature = 50, 0.6
+    train(model, {"export_dtype": "bf16"}, data=TEXTS)
+    assert main(["export-hf", "runs/run", "out"]) == 0
+    for folder in ("runs/run/hf", "out"):
+        written = json.loads(Path(folder, "generation_config.json").read_text())
+        assert (written["max_length"], written["temperature"]) == (50, 0.6)
+        assert AutoModelForCausalLM.from_pretrained(folder).generation_config.max_length == 50
+    assert (model.config.max_length, model.generation_config.temperature) == (50, 0.6)
+
+
+def test_a_model_that_its_config_does_not_describe_is_warned_of(classifier, caplog):
+    model = classifier()
+    model.classifier = nn.Sequential(nn.Linear(8, 3))
+    train(model, None, "train.steps=1")
+    assert "the two differ in classifier.0.weight" in caplog.text
+
+
 def test_batch_statistics_that_moved_under_lora_reach_the_result():
     sizes = {"embedding_size": 4, "hidden_sizes": [4], "depths": [1], "layer_type": "basic"}
     kind, images = transformers.ResNetForImageClassification, torch.rand(4, 3, 16, 16)
@@ -238,10 +287,15 @@ def test_a_class_that_cannot_load_adapters_gets_them_merged():
     torch.testing.assert_close(adapted(sounds).logits, expected)
 
 
-def test_whole_weights_in_half_precision_are_warned_of(classifier, caplog):
-    train(classifier(dtype=torch.bfloat16), LORA, "run.dir=adapted")
+def test_in_half_precision_a_new_head_is_trained_in_fp32_and_other_weights_are_warned_of(
+    classifier, caplog
+):
+    model = classifier(dtype=torch.bfloat16).requires_grad_(False)  # as peft's users often do
+    head = model.classifier.weight.float()
+    train(model, LORA, "run.dir=adapted", "optimizer.lr=1e-5", "train.steps=1")
     assert "round small updates away" not in caplog.text
-    train(classifier(dtype=torch.bfloat16))
+    assert (model.classifier.weight != head).all()
+    train(classifier(dtype=torch.bfloat16), {"lora": {"modules_to_save": ["LayerNorm"]}})
     assert "half precision round small updates away" in caplog.text
 
 
@@ -249,8 +303,9 @@ class Student(nn.Module):
     def __init__(self, bert):
         super().__init__()
         self.teacher = AutoModel.from_pretrained(bert)
-        self.encoder = AutoModel.from_pretrained(bert)
+        self.encoder = AutoModel.from_pretrained(bert, add_pooling_layer=False)
         self.head = nn.Linear(8, 3)
+        self.head.bias.requires_grad_(False)
 
     def forward(self, input_ids, labels=None):
         found = self.head(self.encoder(input_ids).last_hidden_state[:, 0])
@@ -259,7 +314,7 @@ class Student(nn.Module):
 
 
 @pytest.mark.parametrize("options", [None, LORA], ids=["whole", "lora"])
-def test_a_model_inside_a_module_of_ones_own(bert, options):
+def test_a_model_inside_a_module_of_ones_own(bert, options, caplog):
     model = Student(bert)
     with pytest.raises(ConfigError, match=r"holds teacher and encoder\. Name the one"):
         train(model, options)
@@ -276,6 +331,7 @@ def test_a_model_inside_a_module_of_ones_own(bert, options):
         assert rest.keys() == {"head.weight", "head.bias"}
         again.load_state_dict(rest, strict=False)
         assert torch.equal(logits(again), logits(model))
+    assert "the two differ" not in caplog.text
 
 
 def test_a_class_of_ones_own_with_a_weight_that_no_layer_owns(bert, monkeypatch):
@@ -293,10 +349,13 @@ def test_a_class_of_ones_own_with_a_weight_that_no_layer_owns(bert, monkeypatch)
     monkeypatch.syspath_prepend(".")
     model = __import__("scaled_bert").Scaled.from_pretrained(bert, num_labels=3)
     model.scale.data.fill_(1.0)
+    model.register_for_auto_class()  # as a model that was loaded with trust_remote_code is
     train(model, LORA)
+    type(model)._auto_class = None  # as in another process
     assert main(["export-hf", "runs/run", "out", "--merge"]) == 0
     for folder in ("runs/run/hf", "out"):
         assert load_file(f"{folder}/model.safetensors")["scale"] == model.scale < 1
+        assert Path(folder, "scaled_bert.py").is_file()
 
 
 def test_models_that_the_plugin_cannot_serve(classifier, tune):

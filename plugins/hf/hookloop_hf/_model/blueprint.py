@@ -17,10 +17,12 @@ from hookloop import ConfigError
 from hookloop.kit import atomic_replace
 from hookloop_hf._model.dtypes import DTYPES
 from hookloop_hf._model.frozen_base import checksum_of
+from hookloop_hf._model.generation import generation_settings_apart
 from hookloop_hf._model.lora import Lora, adapt
 from hookloop_hf._model.origin import Origin
 from hookloop_hf._model.quiet import quiet_loading
 from hookloop_hf._model.saving import Result, is_adapted
+from hookloop_hf._model.structure import remove_modules
 
 FOLDER = "hf-base"
 _FILE = "blueprint.json"
@@ -36,18 +38,28 @@ class ModelClass:
     module: str
     name: str
     file: str | None
+    auto_class: str | None
+    """Such as "AutoModel", if the class's code is saved with the model for `trust_remote_code`."""
 
     @classmethod
-    def of(cls, model: nn.Module) -> "ModelClass":
+    def of(cls, model: Any) -> "ModelClass":
         kind = type(model)
         file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-        return cls(module=kind.__module__, name=kind.__qualname__, file=file)
+        return cls(
+            module=kind.__module__, name=kind.__qualname__, file=file, auto_class=kind._auto_class
+        )
 
     def load(self) -> Any:
+        kind = self._import()
+        if self.auto_class:
+            kind.register_for_auto_class(self.auto_class)
+        return kind
+
+    def _import(self) -> Any:
         if self.module == "__main__" or "<locals>" in self.name:
             raise ConfigError(
                 f"the model's class {self.name} is defined in a script or a function, where it "
-                "cannot be imported. Move it to a module, and launch the run again."
+                "cannot be imported. Move it to a module, and train the run one step further."
             )
         module = self.module
         if self.file and module.partition(".")[0] != "transformers":
@@ -72,12 +84,14 @@ class Blueprint:
     revision: str | None
     dtype: str
     """torch's name for the type in which the model was built."""
-    published_dtype: str | None
+    published_dtype: str
     export_dtype: str
     path: str
     """The name of the pretrained model within the task's module, or "" if it is that module."""
     wrapper_weights: list[str]
-    """What the task's module trains outside the pretrained model."""
+    """The names of the task's module's weights outside its pretrained models."""
+    removed_modules: list[str]
+    """What the model lacks of the one that its config describes."""
     lora: Lora | None = None
     origin: Origin | None = None
     token_ids: list[int] = attrs.Factory(list)
@@ -87,8 +101,7 @@ class Blueprint:
         assert self.lora is not None
         assert self.origin is not None
         # peft records this name as the adapters' base, which must then be true from any folder.
-        fits = self.origin.is_published or self.origin.known_tokens is not None
-        model.name_or_path = self.source if fits else ""
+        model.name_or_path = self.source if self.origin.is_unaltered else ""
         return adapt(
             model,
             self.lora,
@@ -109,20 +122,28 @@ class Blueprint:
                 _save_tensors(wrapper, folder / _WRAPPER)
 
         dtype = DTYPES.get(self.export_dtype)
-        if self.export_dtype == "base" and self.published_dtype:
+        if self.export_dtype == "base":
             dtype = getattr(torch, self.published_dtype)
         with_base = self.origin is not None and is_adapted(model) and self.origin.needs_base(model)
         return Result(model=model, write_rest=write_rest, dtype=dtype, with_base=with_base)
 
-    def write(self, run: Path, model: Any, frozen: Mapping[str, Tensor], processor: Any) -> None:
-        """`frozen` are the weights that neither a checkpoint nor the published model may have."""
+    def write(
+        self,
+        run: Path,
+        model: Any,
+        processor: Any,
+        frozen: Mapping[str, Tensor],
+        frozen_wrapper: Mapping[str, Tensor],
+    ) -> None:
+        """The frozen weights are those that checkpoints may lack, and that were never published."""
+        model = model.get_base_model() if is_adapted(model) else model
         with atomic_replace(run / FOLDER, fsync=False, sole_writer=True) as draft:
-            model.config.save_pretrained(draft)
-            if model.can_generate():
-                model.generation_config.to_json_file(draft / "generation_config.json")
+            with generation_settings_apart(model, draft):
+                model.config.save_pretrained(draft)
             if processor is not None:
                 processor.save_pretrained(str(draft / _PROCESSOR))
             _save_tensors(frozen, draft / _FROZEN)
+            _save_tensors(frozen_wrapper, draft / _WRAPPER)
             text = json.dumps(attrs.asdict(self), indent=2, default=attrs.asdict)
             (draft / _FILE).write_text(text, "utf-8")
             shutil.rmtree(run / FOLDER, ignore_errors=True)
@@ -140,21 +161,22 @@ class Blueprint:
     def rebuild(self, run: Path) -> Any:
         """The model as the plugin returned it, but for the weights that a checkpoint has."""
         import transformers
-        from safetensors.torch import load_file
 
         folder, kind = run / FOLDER, self.model_class.load()
         try:
             config = kind.config_class.from_pretrained(folder)
-            frozen = load_file(folder / _FROZEN)
         except Exception as error:  # Each format's reader has its own for a damaged file.
             raise _damaged(run, error) from None
         options = {"config": config, "dtype": getattr(torch, self.dtype), "use_kernels": False}
         if self.origin is not None and self.origin.is_published:
             model = self._load_published(kind, options)
+            remove_modules(model, self.removed_modules)
             checksum = checksum_of(self.origin.pretrained_weights(model))
         else:
+            frozen = _load_tensors(run, _FROZEN)
             with quiet_loading():
                 model = kind.from_pretrained(None, state_dict=frozen, **options)
+            remove_modules(model, self.removed_modules)
             model.load_state_dict(frozen, strict=False)  # Loading may have renamed some.
             checksum = torch.tensor(self.checksum, dtype=torch.uint8)
         if model.can_generate():
@@ -185,11 +207,25 @@ class StoredProcessor:
             shutil.copytree(stored, folder, dirs_exist_ok=True)
 
 
+def frozen_wrapper_weights(run: Path) -> dict[str, Tensor]:
+    return _load_tensors(run, _WRAPPER)
+
+
 def _damaged(run: Path, error: Exception) -> ConfigError:
     return ConfigError(
         f"{run / FOLDER} cannot be read. A launch that trains writes it again. "
         f"{type(error).__name__}: {error}"
     )
+
+
+def _load_tensors(run: Path, name: str) -> dict[str, Tensor]:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    try:
+        return load_file(run / FOLDER / name)
+    except (OSError, SafetensorError) as error:
+        raise _damaged(run, error) from None
 
 
 def _save_tensors(tensors: Mapping[str, Tensor], file: Path) -> None:

@@ -2,10 +2,12 @@
 
 import dataclasses
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
+import torch
 from attrs.validators import ge, gt, lt
 from torch import Tensor, nn
 
@@ -59,10 +61,10 @@ class Lora:
     dropout: float = attrs.field(default=0.0, validator=[ge(0), lt(1)])
     """The dropout rate of an adapter's input."""
     target_modules: list[str] = attrs.Factory(list)
-    """The modules to adapt, by the end of their names, as in `[q_proj, v_proj]`. Default: every
-    linear layer but the output's."""
+    """The modules to adapt, by the end of their names, as in `[q_proj, v_proj]`, or by a regular
+    expression for the whole name. Default: every linear layer but the output's."""
     modules_to_save: list[str] = attrs.Factory(list)
-    """Modules to train whole beside the adapters, named likewise."""
+    """Modules to train whole beside the adapters, by the end of their names."""
     use_dora: bool = False
     """Also train the length of each adapted row (DoRA)."""
     use_rslora: bool = False
@@ -90,6 +92,7 @@ def adapt(
     from transformers.pytorch_utils import Conv1D
 
     targets = [] if lora.target_modules == ["all-linear"] else lora.target_modules
+    targets = [name for target in targets for name in _matches(model, target) or [target]]
     _require_modules(model, targets, f"{section}.lora.target_modules")
     _require_modules(model, lora.modules_to_save, f"{section}.lora.modules_to_save")
     new_layers, loose = split_by_owner(model, new_weights)
@@ -112,6 +115,8 @@ def adapt(
         raise ConfigError(f"{section}.lora: {error}") from None
     for parameter in trained_in_place:
         parameter.requires_grad_()
+    for name in new_layers:
+        _train_in_fp32(model.get_submodule(name))
     residual.keep_initial_adapters(adapted)
     named = adapted.named_parameters(remove_duplicate=False)
     frozen = {name for name, each in named if each in base and not each.requires_grad}
@@ -119,16 +124,43 @@ def adapt(
     return adapted
 
 
-def split_by_owner(model: nn.Module, names: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Returns the layers that own the named parameters, and the names that no layer owns.
+class _Fp32Linear(nn.Linear):
+    """A layer whose weights are wider than those of the layers around it."""
 
-    peft can train and save a layer whole, but not a parameter of a block that has other layers.
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.to(self.weight.dtype)).to(input.dtype)
+
+
+def _train_in_fp32(module: nn.Module) -> None:
+    """peft widens the adapters of a base in half precision, but not a head that it trains whole."""
+    for layer in module.modules():
+        if type(layer) is nn.Linear and layer.weight.requires_grad and is_half(layer.weight):
+            layer.float().__class__ = _Fp32Linear
+
+
+def is_half(weight: Tensor) -> bool:
+    return weight.dtype in (torch.bfloat16, torch.float16)
+
+
+def split_by_owner(model: nn.Module, names: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Returns the layers that own the named parameters, and the names that no one layer owns.
+
+    peft can train and save a copy of a layer. That does not serve for a parameter of a block that
+    has other layers, or for one that is tied to another layer.
     """
-    owners = {name: name.rpartition(".")[0] for name in names}
+    owners, tied = {name: name.rpartition(".")[0] for name in names}, tied_weights(model)
     loose = [
-        name for name in names if any(True for _ in model.get_submodule(owners[name]).children())
+        name
+        for name in names
+        if model.get_parameter(name) in tied or list(model.get_submodule(owners[name]).children())
     ]
     return list(dict.fromkeys(owners[name] for name in names if name not in loose)), loose
+
+
+def tied_weights(model: nn.Module) -> set[nn.Parameter]:
+    """The parameters that more than one layer has."""
+    uses = Counter(each for layer in model.modules() for each in layer.parameters(recurse=False))
+    return {weight for weight, count in uses.items() if count > 1}
 
 
 def embedding_layers(model: Any) -> dict[str, nn.Module]:
@@ -167,6 +199,16 @@ def _token_rows(
 def _in(name: str, ends: Sequence[str]) -> bool:
     """Whether `ends` names that module, or one that holds it."""
     return any(re.search(rf"(^|\.){re.escape(end)}($|\.)", name) for end in ends)
+
+
+def _matches(model: nn.Module, target: str) -> list[str]:
+    """The modules that `target` names if it is a regular expression, and otherwise none."""
+    if re.fullmatch(r"[\w.]*", target):
+        return []
+    try:
+        return [name for name, _ in model.named_modules() if re.fullmatch(target, name)]
+    except re.error:
+        return []
 
 
 def _require_modules(model: nn.Module, wanted: list[str], option: str) -> None:

@@ -24,8 +24,10 @@ class Origin:
     """The parameters that were drawn afresh, such as a classifier's head."""
     known_tokens: int | None
     """The number of published embeddings, if the model has more."""
+    is_unaltered: bool
+    """Whether all the other weights are the published ones, but for rows added or cut off."""
     is_published: bool
-    """Whether `from_pretrained` gives all the other weights again."""
+    """Whether `from_pretrained` gives all the other weights again, as they are."""
     adapters_suffice: bool
     """Whether `from_pretrained` would make this model of a folder that has only its adapters."""
     buffers: list[int]
@@ -58,18 +60,26 @@ def find_origin(model: Any, revision: str | None) -> Origin:
         published, theirs = None, {}
 
     by_token = _by_token(model)
-    grown = {name for name in by_token & theirs.keys() if len(theirs[name]) < len(ours[name])}
     fitting = {name for name in ours.keys() & theirs if theirs[name].shape == ours[name].shape}
     same = {name for name in fitting if torch.equal(theirs[name].to(ours[name]), ours[name])}
+    # Embeddings of another length that share no row with the published ones were drawn afresh.
+    rows = {name: _same_rows(ours[name], theirs[name]) for name in by_token & theirs.keys() - same}
+    resized = {name for name in rows.keys() - fitting if rows[name].any()}
+    grown = {name for name in resized if len(theirs[name]) < len(ours[name])}
     # A head may have been drawn again in its old shape. With nothing to compare, it counts as new.
     drawn = _head(model) - same - by_token
     if published is not None:
-        drawn |= ours.keys() - fitting - grown
-    new = [name for name, weight in ours.items() if name in drawn and weight.requires_grad]
-    is_published = published is not None and ours.keys() <= {*same, *new}
+        drawn |= ours.keys() - fitting - resized
+    # Code that comes from peft often freezes everything first, and still means to train the head.
+    trained = {name for name, weight in ours.items() if weight.requires_grad} or ours.keys()
+    new = [name for name in ours if name in drawn and name in trained]
+    unaltered = {*same, *new, *(name for name in resized if rows[name].all())}
+    is_unaltered = published is not None and ours.keys() <= unaltered
+    is_published = is_unaltered and not resized
     return Origin(
         new_weights=new,
         known_tokens=min((len(theirs[name]) for name in grown), default=None),
+        is_unaltered=is_unaltered,
         is_published=is_published,
         adapters_suffice=is_published
         and _settings(model) == _settings(published)
@@ -98,6 +108,14 @@ def _published(model: Any, revision: str | None) -> tuple[Any, dict[str, Tensor]
         return None, {}
     named = published.named_parameters(remove_duplicate=False)
     return published, {n: weight for n, weight in named if n not in report["missing_keys"]}
+
+
+def _same_rows(ours: Tensor, theirs: Tensor) -> Tensor:
+    """For each row that both have, whether it is the same in both."""
+    if ours.shape[1:] != theirs.shape[1:]:
+        return torch.tensor([False])
+    count = min(len(ours), len(theirs))
+    return (ours[:count] == theirs[:count].to(ours)).reshape(count, -1).all(1)
 
 
 def _checksum_of_buffers(state: Mapping[str, Tensor]) -> list[int]:

@@ -1,11 +1,10 @@
-"""Looks up what was published with a task's model: its tokenizer or processor, and its dtype."""
+"""Looks up what was published with a task's model: its tokenizer or processor, and its config."""
 
 import logging
 from pathlib import Path
 from typing import Any
 
 from hookloop import ConfigError
-from hookloop_hf._model.dtypes import published_dtype
 from hookloop_hf._model.quiet import quiet_loading
 
 logger = logging.getLogger("hookloop.hf")
@@ -49,15 +48,14 @@ def _load_processor(name: str, **options: Any) -> Any:
     return processor
 
 
-def load_published_dtype(model: Any, source: str, revision: str | None) -> str | None:
-    """Loading has put the type that the task chose into the model's own config."""
-    if not source:
+def load_published_config(model: Any, revision: str | None) -> Any:
+    """Or None. The model's own config has the type and the sizes that the task chose."""
+    if not model.name_or_path:
         return None
     try:
         with quiet_loading():
-            config = type(model.config).from_pretrained(
-                source, revision=revision, local_files_only=True
+            return type(model.config).from_pretrained(
+                model.name_or_path, revision=revision, local_files_only=True
             )
     except (OSError, ValueError):
         return None
-    return str(published_dtype(config)).removeprefix("torch.")

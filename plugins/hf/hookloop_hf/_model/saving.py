@@ -14,6 +14,7 @@ from torch import Tensor
 from hookloop import Run
 from hookloop.kit import atomic_replace, is_sharded
 from hookloop_hf._model import dtypes
+from hookloop_hf._model.generation import generation_settings_apart
 from hookloop_hf._model.loading import load_base_config
 from hookloop_hf._model.options import Pretrained
 from hookloop_hf._model.quiet import progress_bars, quiet_loading
@@ -72,9 +73,10 @@ class Result:
             if not self.with_base:
                 return
             model, weights = model.get_base_model(), base_weights(weights)
-        model.save_pretrained(str(folder), state_dict=weights)
-        if dtype:
-            dtypes.write_config(model.config, dtype, folder)
+        with generation_settings_apart(model, folder):
+            model.save_pretrained(str(folder), state_dict=weights)
+            if dtype:
+                dtypes.write_config(model.config, dtype, folder)
 
 
 def is_adapted(model: Any) -> bool:
