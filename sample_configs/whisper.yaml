@@ -12,4 +12,4 @@ schedule: {use: cosine, warmup_steps: 3}
 plugins:
   hf: {lora: {r: 8, target_modules: [q_proj, v_proj]}}
   progress:
-  checkpoint: {best: {metric: val/wer, mode: min}}
+  checkpoint: {best: {metric: val/wer}}

@@ -49,12 +49,14 @@ class Best:
     metric: str = attrs.field(default="val/loss", validator=_check_metric)
     """A validation metric, by its full name. A NaN or an infinity is never best."""
     mode: Literal["min", "max"] | None = None
-    """Whether less or more is better. A name that ends in `loss` needs none: less is."""
+    """Whether less or more is better. A name that ends in `loss`, `/wer` or `/cer` needs none:
+    less is."""
     keep: int = attrs.field(default=1, validator=ge(1))
     """How many of the best to keep."""
     test: bool = False
     """Score the test split with the best checkpoint's weights, and not with the last ones."""
 
     def __attrs_post_init__(self) -> None:
-        if self.mode not in ("min", "max") and (self.mode or not self.metric.endswith("loss")):
+        less_is_better = self.metric.endswith(("loss", "/wer", "/cer"))
+        if self.mode not in ("min", "max") and (self.mode or not less_is_better):
             raise ValueError(f"is more of {self.metric} better, or less? Set mode to max or min.")

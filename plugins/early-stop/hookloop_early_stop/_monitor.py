@@ -37,7 +37,8 @@ class MetricMonitor(abc.ABC):
     metric: str = attrs.field(default="val/loss", validator=_check_metric)
     """A validation metric, by its full name. A NaN or an infinity is never an improvement."""
     mode: Literal["min", "max"] | None = None
-    """Whether less or more is better. A name that ends in `loss` needs none: less is."""
+    """Whether less or more is better. A name that ends in `loss`, `/wer` or `/cer` needs none:
+    less is."""
     min_delta: float = attrs.field(default=0.0, validator=[ge(0), lt(math.inf)])
     """An improvement beats the last one by more than this."""
 
@@ -46,7 +47,8 @@ class MetricMonitor(abc.ABC):
     """Whether the next metrics follow a validation. A plugin may log a `val/` name at any step."""
 
     def __attrs_post_init__(self) -> None:
-        if self.mode not in ("min", "max") and (self.mode or not self.metric.endswith("loss")):
+        less_is_better = self.metric.endswith(("loss", "/wer", "/cer"))
+        if self.mode not in ("min", "max") and (self.mode or not less_is_better):
             raise ValueError(f"is more of {self.metric} better, or less? Set mode to max or min.")
 
     @abc.abstractmethod

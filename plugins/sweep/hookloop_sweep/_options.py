@@ -61,7 +61,7 @@ class SweepOptions:
     startup_trials: int | None = attrs.field(default=None, validator=optional(ge(1)))
 
     def __attrs_post_init__(self) -> None:
-        if self.mode is None and not self.metric.endswith("loss"):
+        if self.mode is None and not self.metric.endswith(("loss", "/wer", "/cer")):
             raise ValueError(f"is more of {self.metric} better, or less? Set mode to max or min.")
         if self.method != "grid" and self.trials is None:
             raise ValueError(f"a {self.method} search has no end. Set 'trials'.")

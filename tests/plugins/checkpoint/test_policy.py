@@ -99,10 +99,11 @@ def test_a_score_belongs_to_the_step_that_earned_it(job):
     assert torch.equal(load(job.dir, "best")["model"]["0.weight"], weights[2])
 
 
-def test_a_validation_that_is_not_among_the_best_costs_no_save(job):
+@pytest.mark.parametrize("name", ["val/my_loss", "val/wer"])
+def test_a_validation_that_is_not_among_the_best_costs_no_save(job, name):
     job.eval_every, saves = 1, []
     hear = support.plugin(on_checkpoint_saved=lambda step: saves.append(step))
-    job.train(scores([3, 4, 2, 2, 5, 6], "val/my_loss"), hear, best=Best(metric="val/my_loss"))
+    job.train(scores([3, 4, 2, 2, 5, 6], name), hear, best=Best(metric=name))
     assert saves == [1, 3, 6]
 
 
@@ -134,6 +135,7 @@ def test_best_without_validation_data_fails_before_any_step(job):
         ({"every_minutes": 0}, "null to switch it off"),
         ({"max_minutes": -1}, "more than 0"),
         ({"best": {"metric": "val/accuracy"}}, "Set mode"),
+        ({"best": {"metric": "val/answer"}}, "Set mode"),
         ({"best": {"metric": "train/loss"}}, "earlier weights"),
         ({"best": {"metric": "test/loss"}}, "last step only"),
     ],
