@@ -120,6 +120,12 @@ class CausalLM(Pretrained):
                 )
         write_result(run, self, self._tokenizer)
 
+    @hookimpl(specname="on_run_end")  # A subclass may have a method of the hook's own name.
+    def _let_go_of_the_model(self) -> None:
+        self._fill_shards = None
+        if hasattr(self, "_loss"):  # The launch may have failed before it asked for data.
+            self._loss.let_go_of_the_model()
+
     @hookimpl(optionalhook=True)
     def decode_sample(self, batch: Batch, index: int) -> str:
         """For the debug plugin."""

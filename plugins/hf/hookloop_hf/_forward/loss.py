@@ -46,6 +46,10 @@ class CausalLoss:
         )
         self._lean = found or self._plain
 
+    def let_go_of_the_model(self) -> None:
+        """Whoever made the task may keep it after the run."""
+        self._lean, self._module_hooks = self._plain, None
+
     def __call__(self, run: Run, model: nn.Module, batch: Batch) -> dict[str, Mean]:
         scorer = self._plain if self.began_plain or self._is_hooked() else self._lean
         trusts_lengths = self._trusts_lengths(batch)
