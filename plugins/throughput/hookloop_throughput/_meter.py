@@ -121,7 +121,7 @@ class ThroughputMeter:
             f"FLOPs are estimated at {per_token:.3g} a token: 6 for each trained parameter and 4 "
             "for each frozen one. For an exact count, have the task call run.count('flops', n)"
         )
-        return per_token * work["count/tokens"]
+        return per_token * work["count/tokens"] - work.get("count/skipped_flops", 0)
 
     def _eta(self) -> float | None:
         """The seconds left. Unlike the rates, this includes validation and saves."""

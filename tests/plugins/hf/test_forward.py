@@ -16,7 +16,7 @@ from hookloop_hf._forward.cross_entropy import chunked_cross_entropy
 from hookloop_hf._forward.probe import choose_scorer
 from hookloop_hf._tokens.encoder import TokenizedSample
 from processes import on_ranks, on_stand_in
-from support import plugin, weights, whole_weights
+from support import plugin, rows, weights, whole_weights
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 101}
 SIZES |= {"intermediate_size": 24, "initializer_range": 0.3, "bos_token_id": 1, "eos_token_id": 2}
@@ -290,3 +290,14 @@ def test_on_an_accelerator_a_later_step_waits_only_for_its_gradient(tune):
     [(found, counts)] = on_stand_in(on_the_device)
     torch.testing.assert_close(found, weights(tune(SGD, "train.steps=4", "run.dir=cpu")))
     assert counts[2] - counts[1] == 1
+
+
+def test_throughput_counts_logits_at_the_targets_only(tune):
+    run = tune("train={steps: 3, batch_size: 11}", "plugins.throughput={}")
+    before, row = rows(run)[-2:]
+    tokens = row["count/tokens"] - before["count/tokens"]
+    targets = sum(row[name] - before[name] for name in row if name.endswith("/targets"))
+    head = run.model.lm_head.weight.numel()
+    expected = 6 * ((run.model.num_parameters() - head) * tokens + head * targets)
+    found = 1e12 * row["perf/tflops_per_sec"] / row["perf/steps_per_sec"]
+    assert found == pytest.approx(expected, rel=1e-4)

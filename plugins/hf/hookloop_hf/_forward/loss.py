@@ -8,6 +8,7 @@ from torch import nn
 
 from hookloop import ConfigError, Mean, Run
 from hookloop_hf._forward.batches import Batch, has_its_own_mask
+from hookloop_hf._forward.heads import AllLogits
 from hookloop_hf._forward.probe import choose_scorer
 from hookloop_hf._forward.scorer import Scorer
 from hookloop_hf._notices import Notices
@@ -30,6 +31,8 @@ class CausalLoss:
         self._module_hooks: ModuleHooks | None = None
         self._has_named_hook = False
         self._batches_may_change = True
+        self._logit_flops = 0
+        """What the lean pass saves on a token that is no target, as throughput reckons FLOPs."""
 
     def fit_to(self, run: Run, model: nn.Module, wrapped: nn.Module, *, heeds_hooks: bool) -> None:
         """Tries the shortcuts on the model. Until then, batches go through it as they are."""
@@ -45,6 +48,9 @@ class CausalLoss:
             has_aux_loss=bool(self._aux_loss_weight),
         )
         self._lean = found or self._plain
+        if type(self._lean.head) is not AllLogits:
+            weights = model.get_output_embeddings().parameters()  # type: ignore[operator]
+            self._logit_flops = sum(w.numel() * (6 if w.requires_grad else 4) for w in weights)
 
     def let_go_of_the_model(self) -> None:
         """Whoever made the task may keep it after the run."""
@@ -63,6 +69,9 @@ class CausalLoss:
         for source, part in zip(counts, parts, strict=True):
             result[f"{source}/loss"] = Mean(part.mean(), len(part))
         _count(run, counts)
+        if scorer is not self._plain and self._logit_flops:
+            tokens = sum(count["tokens"] for count in counts.values())
+            run.count("skipped_flops", (tokens - len(losses)) * self._logit_flops)
         return result
 
     def _is_hooked(self) -> bool:
