@@ -1,5 +1,6 @@
 """The plugin: LoRA, small checkpoints and a result, for any task that has a pretrained model."""
 
+import re
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -190,9 +191,11 @@ class HuggingFace(Tuning):
         origin, keep, frozen = self._blueprint.origin, run.rank == 0, {}
         if origin is None:
             frozen = whole_weights(_frozen(model.state_dict(keep_vars=True)), keep=keep)
-        elif not origin.is_published:
+        elif origin.resized or not origin.is_published:
             weights = whole_weights(state_with_base(model), keep=keep)
             frozen = base_weights(on_published_base(model, weights)[1]) if keep else {}
+            if origin.is_published:
+                frozen = {name: frozen[name] for name in frozen.keys() & origin.resized}
         frozen_wrapper = whole_weights(_frozen(self._wrapper_state(run)), keep=keep)
         if keep and run.holds_dir():
             self._blueprint.write(run.dir, model, self._processor, frozen, frozen_wrapper)
@@ -202,7 +205,8 @@ class HuggingFace(Tuning):
         total = sum(p.numel() for p in root.parameters())
         notices.info(f"training {trained:,} of {total:,} parameters")
         if (origin := self._blueprint.origin) and origin.new_weights:
-            notices.info(f"these are new, and are trained whole: {', '.join(origin.new_weights)}")
+            layers = dict.fromkeys(re.sub(r"\.(weight|bias)$", "", n) for n in origin.new_weights)
+            notices.info(f"these are new, and are trained whole: {', '.join(layers)}")
 
 
 def _frozen(state: dict[str, Tensor]) -> dict[str, Tensor]:

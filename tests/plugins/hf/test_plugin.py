@@ -207,6 +207,8 @@ def test_added_tokens_are_trained_under_lora(bert, classifier, by):
     for folder in ("runs/run/hf", "out"):
         assert AutoTokenizer.from_pretrained(folder).encode("<Fox>")[-1] == new
         torch.testing.assert_close(logits(folder, ids=ids), logits(run.model, ids=ids))
+    kept = load_file("runs/run/hf-base/frozen.safetensors")
+    assert kept.keys() == {"bert.embeddings.word_embeddings.weight"}
     rows = Classifier.from_pretrained("out").get_input_embeddings().weight
     assert torch.equal(rows[:new], classifier().get_input_embeddings().weight)
     assert not torch.allclose(rows[new], rows[:new].mean(0), atol=1e-4)

@@ -101,7 +101,7 @@ class Blueprint:
         assert self.lora is not None
         assert self.origin is not None
         # peft records this name as the adapters' base, which must then be true from any folder.
-        model.name_or_path = self.source if self.origin.is_unaltered else ""
+        model.name_or_path = self.source if self.origin.is_published else ""
         return adapt(
             model,
             self.lora,
@@ -168,16 +168,18 @@ class Blueprint:
         except Exception as error:  # Each format's reader has its own for a damaged file.
             raise _damaged(run, error) from None
         options = {"config": config, "dtype": getattr(torch, self.dtype), "use_kernels": False}
-        if self.origin is not None and self.origin.is_published:
+        frozen = _load_tensors(run, _FROZEN)
+        published = self.origin if self.origin and self.origin.is_published else None
+        if published:
             model = self._load_published(kind, options)
-            remove_modules(model, self.removed_modules)
-            checksum = checksum_of(self.origin.pretrained_weights(model))
         else:
-            frozen = _load_tensors(run, _FROZEN)
             with quiet_loading():
                 model = kind.from_pretrained(None, state_dict=frozen, **options)
-            remove_modules(model, self.removed_modules)
-            model.load_state_dict(frozen, strict=False)  # Loading may have renamed some.
+        remove_modules(model, self.removed_modules)
+        model.load_state_dict(frozen, strict=False)  # Loading may have renamed some of them.
+        if published:  # It may have changed since, which the checkpoint's checksum then shows.
+            checksum = checksum_of(published.pretrained_weights(model))
+        else:
             checksum = torch.tensor(self.checksum, dtype=torch.uint8)
         if model.can_generate():
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)

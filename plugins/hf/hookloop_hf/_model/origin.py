@@ -24,10 +24,10 @@ class Origin:
     """The parameters that were drawn afresh, such as a classifier's head."""
     known_tokens: int | None
     """The number of published embeddings, if the model has more."""
-    is_unaltered: bool
-    """Whether all the other weights are the published ones, but for rows added or cut off."""
+    resized: list[str]
+    """The published parameters to which rows for tokens were added, or from which some were cut."""
     is_published: bool
-    """Whether `from_pretrained` gives all the other weights again, as they are."""
+    """Whether all the other weights, and the rows that were kept, are the published ones."""
     adapters_suffice: bool
     """Whether `from_pretrained` would make this model of a folder that has only its adapters."""
     buffers: list[int]
@@ -74,14 +74,14 @@ def find_origin(model: Any, revision: str | None) -> Origin:
     trained = {name for name, weight in ours.items() if weight.requires_grad} or ours.keys()
     new = [name for name in ours if name in drawn and name in trained]
     unaltered = {*same, *new, *(name for name in resized if rows[name].all())}
-    is_unaltered = published is not None and ours.keys() <= unaltered
-    is_published = is_unaltered and not resized
+    is_published = published is not None and ours.keys() <= unaltered
     return Origin(
         new_weights=new,
         known_tokens=min((len(theirs[name]) for name in grown), default=None),
-        is_unaltered=is_unaltered,
+        resized=sorted(resized),
         is_published=is_published,
         adapters_suffice=is_published
+        and not resized
         and _settings(model) == _settings(published)
         and not split_by_owner(model, new)[1]
         and loads_adapters(model),
