@@ -37,8 +37,8 @@ class Job:
     folder: Path
     """It has the model, the tokenizer and the samples."""
     lora: bool
+    timed_steps: int
     warm_up: int = 1
-    timed_steps: int = 4
     turn: int = 1
 
     @property
@@ -54,8 +54,8 @@ class Job:
         return nn.Identity()
 
 
-def write_job(folder, *, width, layers, lora):
-    job, draws = Job(Path(folder), lora), random.Random(0)
+def write_job(folder, *, width, layers, lora, steps):
+    job, draws = Job(Path(folder), lora, steps), random.Random(0)
     words = ["</s>", *(f"w{number}" for number in range(1, VOCABULARY))]
     ids = {word: number for number, word in enumerate(words)}
     raw = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, unk_token="w1"))
@@ -193,8 +193,8 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     trl.SFTTrainer  # noqa: B018 - It is imported here, so that every process starts out alike.
     for title, shape in {
-        "Whole, width 192, 4 layers": {"width": 192, "layers": 4, "lora": False},
-        "LoRA, width 576, 6 layers": {"width": 576, "layers": 6, "lora": True},
+        "Whole, width 192, 4 layers": {"width": 192, "layers": 4, "lora": False, "steps": 4},
+        "LoRA, width 384, 8 layers": {"width": 384, "layers": 8, "lora": True, "steps": 2},
     }.items():
         with tempfile.TemporaryDirectory() as folder:
             compare(title, write_job(folder, **shape), rounds=3)

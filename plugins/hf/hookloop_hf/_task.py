@@ -17,6 +17,7 @@ from hookloop_hf._forward.batches import Batch, collate
 from hookloop_hf._forward.loss import CausalLoss
 from hookloop_hf._model.kernels import settle_kernels
 from hookloop_hf._model.loading import load_config, load_model, load_model_to_shard, load_tokenizer
+from hookloop_hf._model.lora import is_half
 from hookloop_hf._model.options import Pretrained
 from hookloop_hf._model.saving import write_result
 from hookloop_hf._notices import Notices
@@ -70,6 +71,11 @@ class CausalLM(Pretrained):
             self._notices.warn(
                 "bf16 weights round small updates away. For a whole model, leave out task.dtype "
                 "and set train.precision to bf16."
+            )
+        elif half := [n for n, p in model.named_parameters() if p.requires_grad and is_half(p)]:
+            self._notices.warn(
+                f"bf16 weights round small updates away, and {half[0]} is trained so. Leave out "
+                "task.dtype, and set train.precision to bf16."
             )
         return model
 

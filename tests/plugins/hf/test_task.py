@@ -177,3 +177,9 @@ def test_debug_shows_samples_as_their_text_with_no_padding(tune):
     texts = {f"<s>{r.get('text') or r['prompt'] + r['completion']}</s>" for r in records}
     first = json.loads((run.dir / "debug/data.jsonl").read_text().splitlines()[0])
     assert set() < {sample["text"] for sample in first["samples"]} <= texts
+
+
+@pytest.mark.parametrize("whole", [[], ["norm"]])
+def test_a_bf16_base_is_warned_of_only_where_some_of_it_trains(tune, caplog, whole):
+    tune(dtype="bf16", lora={"modules_to_save": whole})
+    assert ("round small updates away" in caplog.text) == bool(whole)
