@@ -97,5 +97,5 @@ def _counters(row: Mapping[str, float]) -> dict[str, float]:
 
 
 def _is_detail(counter: str) -> bool:
-    """The bar has no room for core's count, nor for those by source, such as `wiki/tokens`."""
-    return counter == "samples" or "/" in counter
+    """The bar has no room for core's count, throughput's aid, or those by source."""
+    return counter in ("samples", "skipped_flops") or "/" in counter
