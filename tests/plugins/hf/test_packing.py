@@ -10,6 +10,7 @@ from hookloop import ConfigError
 from support import plugin, weights
 
 WORDS = ["the", "red", "fox", "saw", "one", "old", "dog"]
+ROW_FIELDS = ("input_ids", "attention_mask", "lengths")
 
 
 def texts(seed, count=9):
@@ -37,26 +38,59 @@ def test_rows_are_full_and_each_token_is_a_target_once(batches, packed, tokenize
     assert batch["input_ids"].shape[1] == width
 
 
+def hide_a_word(batch):
+    ids = batch["input_ids"]
+    batch["attention_mask"][:, 1:] *= ids[:, 1:] != ids[0, 1]
+
+
 @pytest.mark.parametrize(
-    "options", [{}, {"plain_forward": True}, {"model_options": {"attn_implementation": "eager"}}]
+    ("options", "change"),
+    [
+        ({}, len),
+        ({"plain_forward": True}, len),
+        ({"model_options": {"attn_implementation": "eager"}}, len),
+        ({}, hide_a_word),
+    ],
 )
-def test_no_text_sees_another(tune, base, packed, options):
+def test_no_text_sees_another(tune, base, packed, options, change):
     seen, model = [], transformers.AutoModelForCausalLM.from_pretrained(base)
-    watch = plugin(on_batch_start=lambda batch: seen.append(batch))
+    watch = plugin(on_batch_start=lambda batch: (change(batch), seen.append(batch)))
     run = tune(
         "optimizer={use: sgd, lr: 1}", sources=packed(3), max_length=20, plugins=[watch], **options
     )
-    losses = []
-    for ids, mask in zip(seen[0]["input_ids"], seen[0]["attention_mask"], strict=True):
-        row = ids[mask == 1]
-        for piece in row.tensor_split((row == 0).nonzero()[:, 0]):  # Each text begins with a BOS.
+    losses, [batch] = [], seen
+    for ids, mask, lengths in zip(*map(batch.get, ROW_FIELDS), strict=True):
+        row = ids[: sum(lengths)]
+        starts = (row == 0).nonzero()[:, 0]  # Each text begins with a BOS.
+        for piece, shown in zip(row.tensor_split(starts), mask.tensor_split(starts), strict=True):
             if len(piece) > 1:
-                logits = model(piece[None]).logits[0, :-1]
+                logits = model(piece[None], shown[None, : len(piece)]).logits[0, :-1]
                 losses += torch.nn.functional.cross_entropy(logits, piece[1:], reduction="none")
     assert any(len(row) > 1 for row in seen[0]["lengths"])
     torch.stack(losses).mean().backward()
     torch.optim.SGD(model.parameters(), lr=1).step()
     torch.testing.assert_close(weights(run), weights(model))
+
+
+def test_a_plugin_that_reshapes_packed_rows_is_warned_of_once(tune, packed, caplog):
+    def keep_the_first_row(batch):
+        batch |= {key: batch[key][:1] for key in ("input_ids", "attention_mask", "labels")}
+        batch["scored"] = (batch["labels"][0] != -100).nonzero()[:, 0]
+        batch["counts"] = {"s": {"tokens": 0, "targets": len(batch["scored"])}}
+
+    def and_its_lengths(batch):
+        keep_the_first_row(batch)
+        batch["lengths"] = batch["lengths"][:1]
+
+    def pad_on_the_left(batch):
+        batch["scored"] += batch["scored"] // batch["labels"].shape[1] + 1
+        for key in ("input_ids", "attention_mask", "labels"):
+            batch[key] = torch.nn.functional.pad(batch[key], (1, 0))
+
+    for warnings, change in enumerate([and_its_lengths, keep_the_first_row, pad_on_the_left]):
+        options = "train={steps: 3, batch_size: 3}", f"run.dir={change.__name__}"
+        tune(*options, sources=packed(3), max_length=20, plugins=[plugin(on_batch_start=change)])
+        assert caplog.text.count("now see each other") == warnings
 
 
 def test_it_resumes_exactly_with_workers_and_batches_in_tokens(tune, packed, sources):

@@ -57,7 +57,22 @@ def collate(samples: list[tuple[str, TokenizedSample]], pad_id: int) -> Batch:
     )
 
 
+def has_packed_rows(batch: Batch) -> bool:
+    return any(len(row) > 1 for row in batch.get("lengths") or ())
+
+
 def has_its_own_mask(batch: Batch) -> bool:
-    """False if a plugin has changed the mask, or its shape. It waits for the device."""
-    ends = torch.tensor([[sum(row)] for row in batch["lengths"]])
-    return torch.equal(batch["attention_mask"].cpu().bool(), torch.arange(int(ends.max())) < ends)
+    """False if a plugin has changed more than the padding's width. It waits for the device."""
+    return torch.equal(*_mask_and_original(batch))
+
+
+def has_tokens_in_place(batch: Batch) -> bool:
+    """Whether the mask shows no token outside the batch's `lengths`. It may hide some inside."""
+    mask, original = _mask_and_original(batch)
+    return mask.shape == original.shape and not (mask & ~original).any()
+
+
+def _mask_and_original(batch: Batch) -> tuple[Tensor, Tensor]:
+    mask, ends = batch["attention_mask"], torch.tensor([[sum(row)] for row in batch["lengths"]])
+    width = max(mask.shape[-1], int(ends.max()))
+    return mask.cpu().bool(), torch.arange(width) < ends

@@ -63,6 +63,13 @@ def in_rows(ids: Tensor, group: Sequence[Span], *, masked: bool) -> Pass:
     return Pass(inputs, places.where(is_real, -1).flatten())
 
 
+def in_rows_under(mask: Tensor, ids: Tensor, spans: Sequence[Span]) -> Pass:
+    """A row for each span, with its part of a mask in which a plugin has hidden tokens."""
+    rows, (places, _) = in_rows(ids, spans, masked=True), places_of(spans)
+    rows.inputs["attention_mask"] *= mask.flatten()[send(places, ids.device)].bool()
+    return rows
+
+
 def in_one_row(ids: Tensor, spans: Sequence[Span]) -> Pass:
     """The spans end to end, with the keywords by which transformers' flash attention parts them."""
     positions = torch.cat([torch.arange(span.length) for span in spans])

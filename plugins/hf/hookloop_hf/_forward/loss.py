@@ -7,7 +7,12 @@ import torch
 from torch import nn
 
 from hookloop import ConfigError, Mean, Run
-from hookloop_hf._forward.batches import Batch, has_its_own_mask
+from hookloop_hf._forward.batches import (
+    Batch,
+    has_its_own_mask,
+    has_packed_rows,
+    has_tokens_in_place,
+)
 from hookloop_hf._forward.heads import AllLogits
 from hookloop_hf._forward.probe import choose_scorer
 from hookloop_hf._forward.scorer import Scorer
@@ -29,7 +34,7 @@ class CausalLoss:
         self._aux_loss_weight = _aux_loss_weight_of(config)
         self._plain = self._lean = Scorer(config)
         self._module_hooks: ModuleHooks | None = None
-        self._has_named_hook = False
+        self._has_named_hook = self._has_warned_of_packing = False
         self._batches_may_change = True
         self._logit_flops = 0
         """What the lean pass saves on a token that is no target, as throughput reckons FLOPs."""
@@ -89,7 +94,19 @@ class CausalLoss:
             return False
         # To look at a mask is to wait for an accelerator, so there it takes a reason.
         looks = batch["input_ids"].is_cpu or self._batches_may_change
-        return not looks or has_its_own_mask(batch)
+        if not looks or has_its_own_mask(batch):
+            return True
+        if has_packed_rows(batch) and not (
+            has_tokens_in_place(batch) or self._has_warned_of_packing
+        ):
+            self._has_warned_of_packing = True
+            self._notices.warn(
+                "a plugin has moved, added or cut off tokens in a batch of packed text, so the "
+                "texts in a row now see each other. Have it pad on the right and set the batch's "
+                "`lengths` to those of each row's texts, or remove that key if its own mask keeps "
+                "the texts apart."
+            )
+        return False
 
 
 def _aux_loss_weight_of(config: Any) -> float:

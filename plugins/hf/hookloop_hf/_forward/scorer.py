@@ -9,9 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from hookloop_hf._forward.attention import kept_apart
-from hookloop_hf._forward.batches import Batch
+from hookloop_hf._forward.batches import Batch, has_packed_rows, has_tokens_in_place
 from hookloop_hf._forward.heads import AllLogits, Call, Head
-from hookloop_hf._forward.layout import Pass, grouped, in_one_row, in_rows, send, spans_of
+from hookloop_hf._forward.layout import (
+    Pass,
+    grouped,
+    in_one_row,
+    in_rows,
+    in_rows_under,
+    send,
+    spans_of,
+)
 
 Layout = Literal["grouped", "padded", "masked"]
 """How sequences are put in rows: a pass for each group of about one length, or one pass that is
@@ -39,7 +47,7 @@ class Scorer:
     head: Head = attrs.Factory(AllLogits)
 
     def score(self, model: nn.Module, batch: Batch, *, trusts_lengths: bool = True) -> Scores:
-        """Without `trusts_lengths`, the model gets the batch as it is, with the batch's mask."""
+        """Without `trusts_lengths`, the model gets the batch's own mask."""
         outputs: list[Any] = []
         calls, places = self.plan(model, batch, outputs, trusts_lengths=trusts_lengths)
         total, each = self.head.score(calls, places, batch["labels"].flatten()[batch["scored"]])
@@ -68,6 +76,10 @@ class Scorer:
             passes = [in_rows(ids, group, masked=self.layout == "masked") for group in groups]
             calls: list[Call] = [partial(call, each.inputs) for each in passes]
             return calls, _destinations(passes, ids)[before_targets]
+        if has_packed_rows(batch) and has_tokens_in_place(batch):
+            texts = spans_of(batch["lengths"], ids.shape[1])
+            rows = in_rows_under(batch["attention_mask"], ids, texts)
+            return [partial(call, rows.inputs)], _destinations([rows], ids)[before_targets]
         as_it_is = {"input_ids": ids, "attention_mask": batch["attention_mask"]}
         return [partial(call, as_it_is)], before_targets
 
