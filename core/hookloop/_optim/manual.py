@@ -55,6 +55,8 @@ class ManualGradients:
             )
         share, self._weight = self._share_of(float(loss.weight))
         scale, parameters = self._updates.lowest_loss_scale, self._updates.parameters()
+        if all(parameter.grad is None for parameter in parameters):
+            self._loss = None  # The task has dropped the gradient of the earlier losses.
         _multiply(parameters, scale)
         factor = scale * share * self._topology.size
         self._backward(loss.value if factor == 1 else loss.value.float() * factor)

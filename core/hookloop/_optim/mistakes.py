@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hookloop._distributed.reduction import leaves_of
-from hookloop._model.search import parameter_paths
+from hookloop._model.search import attributes_of, parameter_paths
 
 logger = logging.getLogger("hookloop")
 
@@ -113,14 +113,15 @@ class _UntrainedParameters:
 
 
 class _StraySteps:
-    """Owns a hook on each optimizer's `step`, for as long as the launch lasts."""
+    """Owns a hook on the `step` of each optimizer, and of any inside it, during the launch."""
 
     def __init__(self, optimizers: Sequence[Optimizer], is_stepping: Callable[[], bool]) -> None:
         self._is_stepping = is_stepping
         self._warned = False
+        held = [value for each in optimizers for value in attributes_of(each).values()]
         self._handles = [
             optimizer.register_step_pre_hook(self._check)
-            for optimizer in optimizers
+            for optimizer in (*optimizers, *(each for each in held if isinstance(each, Optimizer)))
             if hasattr(optimizer, "_optimizer_step_pre_hooks")  # A wrapper may be no Optimizer.
         ]
 
@@ -128,10 +129,11 @@ class _StraySteps:
         if not self._is_stepping() and not self._warned:
             self._warned = True
             logger.warning(
-                "%s.step() was called outside optimizer_step. That update is not weighted, summed "
-                "over ranks, clipped or checked for NaNs. Return the loss from compute_loss and "
-                "leave backward and step to the loop, implement optimizer_step, or in manual "
-                "optimization call run.apply_gradients.",
+                "%s.step() was called outside optimizer_step. That update is not clipped, checked "
+                "for NaNs or counted, and its gradient may not be weighted or summed over ranks. "
+                "Return the loss from compute_loss and leave backward and step to the loop, "
+                "implement optimizer_step, or in manual optimization call run.apply_gradients. In "
+                "a LightningModule, call the step of what self.optimizers() returns.",
                 type(optimizer).__name__,
             )
 
