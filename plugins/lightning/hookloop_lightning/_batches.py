@@ -41,6 +41,9 @@ class TrainingBatches:
         # Core looks here for the workers that it protects from signals, and for the dataset.
         self._readers = self._share.readers()
         self.dataset = getattr(loader, "dataset", None)
+        # Core refuses a resume with another number. Dealt batches do not depend on it.
+        is_dealt = isinstance(self._share, DealtLoader)
+        self.num_workers = 0 if is_dealt else sum(each.num_workers for each in self._readers)
         if self._share.can_seek:  # Without these two, core resumes by replaying the epoch.
             self.state_dict, self.load_state_dict = self._state, self._load_state
 
