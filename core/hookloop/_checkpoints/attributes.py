@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
 
 from hookloop._checkpoints.attribute_values import ABSENT, Observation, equal, is_other, plain, put
 from hookloop._checkpoints.encoding import decode, encode
@@ -172,6 +173,20 @@ def _unsaved_attributes(holder: object) -> dict[str, Any]:
     found = attributes_of(holder)
     if not isinstance(holder, nn.Module):
         return found
+    found = _without_pruning(found)
     buffers = {name: holder._buffers.get(name) for name in holder._non_persistent_buffers_set}
     wiring = {name: found[name] for name in _WIRING if found.get(name)}
     return {k: v for k, v in found.items() if k not in _OF_EVERY_MODULE} | buffers | wiring
+
+
+def _without_pruning(found: dict[str, Any]) -> dict[str, Any]:
+    """Pruning adds a hook, which makes a weight from an original and a mask that are both saved."""
+    hooks = found.get("_forward_pre_hooks", {})
+    pruned = {
+        k: hook._tensor_name for k, hook in hooks.items() if isinstance(hook, BasePruningMethod)
+    }
+    if not pruned:
+        return found
+    others = {key: hook for key, hook in hooks.items() if key not in pruned}
+    rest = {name: value for name, value in found.items() if name not in pruned.values()}
+    return rest | {"_forward_pre_hooks": others}

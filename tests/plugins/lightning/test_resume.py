@@ -9,7 +9,13 @@ from types import SimpleNamespace
 import lightning.pytorch as pl
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    WeightedRandomSampler,
+    get_worker_info,
+)
 from torchmetrics import MeanMetric
 
 from hookloop import ConfigError
@@ -237,9 +243,27 @@ def pause_at(step):
 
 
 @pytest.mark.parametrize("module", [Distilling, Pruned, Finetuned])
-def test_a_module_that_changes_its_form_resumes(module):
+def test_a_module_that_changes_its_form_resumes(module, caplog):
     briefly("run", module(), pause_at(4))
     assert_same(briefly("run", module()), briefly("whole", module()))
+    assert "cannot restore" not in caplog.text
+
+
+class InStrides(IterableDataset):
+    def __iter__(self):
+        worker = get_worker_info()
+        return (samples(16)[index] for index in range(worker.id, 16, worker.num_workers))
+
+
+def test_a_stream_is_not_resumed_with_other_workers():
+    def job(folder, workers, *plugins):
+        data = DataLoader(InStrides(), 2, num_workers=workers)
+        return run_it(Gan(), *plugins, folder=folder, train=data, sections=SAVING)
+
+    job("run", 1, pause_at(3))
+    with pytest.raises(ConfigError, match="the training loader's workers"):
+        job("run", 2)
+    assert_same(job("run", 1), job("whole", 1))
 
 
 def test_weights_that_never_fit_are_refused_and_parts_for_training_are_not_missed():
