@@ -212,7 +212,7 @@ def test_a_finished_folder_warns_only_of_python_objects(original, caplog):
         train(sections={"plugins": {"checkpoint": {}}}, steps=1)
     [warning] = [record for record in caplog.records if record.levelname == "WARNING"]
     assert "nothing was trained" in warning.message
-    assert "the model that was passed in now has that run's saved weights" in warning.message
+    assert "model now has that run's saved weights, even if it was passed in" in warning.message
 
 
 def test_the_report_shows_warnings_as_text(capsys):

@@ -195,13 +195,12 @@ class Launch:
         if not passed:
             logger.info("the run in %s is finished: there is nothing to train", folder)
         elif self._run.rank == 0:
-            model = "the model that was passed in" if "task" in passed else "the model"
             logger.warning(
-                "nothing was trained, because the run in %s is finished, and %s now has that "
-                "run's saved weights. Give each new training, such as each fold, a run.dir of its "
-                "own. To train this one further, make the run longer.",
+                "nothing was trained, because the run in %s is finished. The model now has that "
+                "run's saved weights, even if it was passed in with others. Give each new "
+                "training, such as each fold, a run.dir of its own. To train this one further, "
+                "make the run longer.",
                 folder,
-                model,
             )
 
     def _start(self, *, saves: bool) -> Job:
