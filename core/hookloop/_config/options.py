@@ -185,9 +185,11 @@ def _validate_each(
     stand_in = types.SimpleNamespace(**{fields[k].name: v for k, v in (known | values).items()})
     for name, value in values.items():
         field = fields[name]
+        convert: Any = field.converter  # attrs types it as a Converter, but any callable will do
+        context = (stand_in, field) if isinstance(convert, attrs.Converter) else ()
         try:
-            if field.converter is not None:
-                value = field.converter(value)  # type: ignore[operator]
+            if convert is not None:
+                value = convert(value, *context)
             if field.validator is not None:
                 field.validator(stand_in, field, value)
         except (ValueError, ConfigError) as error:

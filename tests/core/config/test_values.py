@@ -215,6 +215,23 @@ def test_a_converter_gets_the_type_that_it_asks_for(parse, refusal):
     assert refusal("every: 1\nshare: -1", kind=Converted).startswith("c.yaml:2: share: 'share'")
 
 
+@pytest.mark.parametrize(
+    "converter",
+    [
+        attrs.Converter(int),
+        attrs.Converter(lambda text, field: int(text), takes_field=True),
+        attrs.Converter(lambda text, self: int(text) * self.every, takes_self=True),
+        [str.strip, attrs.Converter(int)],
+    ],
+)
+def test_an_error_has_its_line_with_any_form_of_converter(parse, refusal, converter):
+    size = attrs.field(converter=converter, validator=ge(0))
+    kind = attrs.make_class("Sized", {"every": attrs.field(type=int), "size": size})
+    assert parse("every: 1\nsize: '3'", kind=kind).size == 3
+    assert refusal("every: 1\nsize: x", kind=kind).startswith("c.yaml:2: size: invalid literal")
+    assert refusal("every: 1\nsize: '-1'", kind=kind).startswith("c.yaml:2: size: 'size' must be")
+
+
 def test_a_type_that_is_not_imported_is_named(refusal):
     kind = attrs.make_class("Lazy", {"x": attrs.field(type="Missing")})
     assert "'Missing' is not defined. Import it" in refusal("x: 1", kind=kind)
