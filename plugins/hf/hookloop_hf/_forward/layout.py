@@ -65,8 +65,9 @@ def in_rows(ids: Tensor, group: Sequence[Span], *, masked: bool) -> Pass:
 
 def in_rows_under(mask: Tensor, ids: Tensor, spans: Sequence[Span]) -> Pass:
     """A row for each span, with its part of a mask in which a plugin has hidden tokens."""
-    rows, (places, _) = in_rows(ids, spans, masked=True), places_of(spans)
-    rows.inputs["attention_mask"] *= mask.flatten()[send(places, ids.device)].bool()
+    rows = in_rows(ids, spans, masked=True)
+    places = send(rows.origins.view(len(spans), -1), ids.device)  # Padding's -1 is hidden already.
+    rows.inputs["attention_mask"] *= mask.flatten()[places].bool()
     return rows
 
 

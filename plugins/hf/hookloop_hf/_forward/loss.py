@@ -96,9 +96,8 @@ class CausalLoss:
         looks = batch["input_ids"].is_cpu or self._batches_may_change
         if not looks or has_its_own_mask(batch):
             return True
-        if has_packed_rows(batch) and not (
-            has_tokens_in_place(batch) or self._has_warned_of_packing
-        ):
+        may_warn = has_packed_rows(batch) and not self._has_warned_of_packing
+        if may_warn and not has_tokens_in_place(batch):
             self._has_warned_of_packing = True
             self._notices.warn(
                 "a plugin has moved, added or cut off tokens in a batch of packed text, so the "
